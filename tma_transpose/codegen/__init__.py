@@ -1,0 +1,1 @@
+"""All that touches nvFuser: loading it, reading a fusion, scheduling and lowering."""

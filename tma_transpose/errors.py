@@ -1,0 +1,25 @@
+"""The errors that the package raises on purpose."""
+
+
+class Unsupported(Exception):
+    """The TMA transpose scheduler does not take this fusion, or these inputs. The message says why."""
+
+
+class InvalidParams(Unsupported, ValueError):
+    """The TransposeParams contradict each other, the problem or the GPU."""
+
+
+class InputMismatch(Unsupported, ValueError):
+    """The inputs are not what the fusion declares."""
+
+
+class ValidationError(Unsupported, ValueError):
+    """A validator found that a kernel would fault or give wrong values."""
+
+
+class SetupError(RuntimeError):
+    """The machine lacks something. The message says what to install."""
+
+
+class CudaError(RuntimeError):
+    """NVRTC or the CUDA driver reported a failure."""
