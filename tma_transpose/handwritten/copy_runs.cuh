@@ -1,0 +1,141 @@
+// The kernel that planning/run_kernel.py describes. source.py defines its constants.
+// The loops over axes unroll, so that every extent and shared stride is a literal.
+#define FOR_RANGE(i, begin, end) _Pragma("unroll") for (int i = (begin); i < (end); ++i)
+
+struct Strided {
+  Item* data;
+  Index sizes[kRank], strides[kRank];
+};
+
+struct alignas(16) Vector {
+  Item items[kVector];
+};
+
+// Contiguous bytes of the input, widened to 16-byte bounds.
+struct Run {
+  const char* from;
+  int to, bytes;
+};
+
+__device__ inline int sharedOffset(int axis, unsigned index) {
+  constexpr int strides[] = SHARED_STRIDES;
+  return index * strides[axis] + (axis == kRank - 1 ? index / kVector * kSkew : 0);
+}
+
+// `first` is the index of the first element loaded, which a halo can make negative.
+__device__ inline Run findRun(const Strided& in, const Index* first, const Item* corner, unsigned run) {
+  constexpr int order[] = INPUT_ORDER, loaded[] = LOADED, strides[] = SHARED_STRIDES;
+  constexpr int last = order[kLoadRank - 1];
+  constexpr unsigned pieces = (loaded[last] + kLoadRows - 1) / kLoadRows;
+  int begin = run % pieces * kLoadRows;
+  int end = min(Index(min(begin + kLoadRows, loaded[last])), in.sizes[last] - first[last]);
+  if (kHaloAxis == last) begin = max(Index(begin), -first[last]);
+  bool exists = begin < end;
+  Index offset = begin * (strides[last] / int(sizeof(Item)));
+  int to = uintptr_t(corner) % 16 + sharedOffset(last, begin);
+  run /= pieces;
+  FOR_RANGE(place, kLoadRank, kRank) {
+    int axis = order[place], index = run % loaded[axis];
+    run /= loaded[axis];
+    exists &= first[axis] + index < in.sizes[axis] && (axis != kHaloAxis || first[axis] + index >= 0);
+    offset += index * in.strides[axis];
+    to += sharedOffset(axis, index);
+  }
+  int lead = to % 16;
+  int bytes = (lead + (end - begin) * strides[last] + 15) & ~15;
+  return {reinterpret_cast<const char*>(corner + offset) - lead, to - lead, exists ? bytes : 0};
+}
+
+__device__ inline void loadTile(const Strided& in, const Index* first, const Item* corner, char* shared) {
+  if constexpr (kBulk) {
+    constexpr int issuers = kLoadRuns < kThreads ? kLoadRuns : kThreads;
+    char* barrier = shared + kBarrierOffset;
+    if (threadIdx.x == 0) initBarrier(barrier, issuers);
+    __syncthreads();
+    if (threadIdx.x < issuers) {
+      for (unsigned index = threadIdx.x; index < kLoadRuns; index += kThreads) {
+        Run run = findRun(in, first, corner, index);
+        if (run.bytes) copyBulk(shared + run.to, run.from, run.bytes, barrier);
+      }
+      arriveAt(barrier);
+    }
+    waitAt(barrier);
+  } else {
+    constexpr unsigned count = kLoadRuns * kLoadVectors;
+    FOR_RANGE(step, 0, int((count + kThreads - 1) / kThreads)) {
+      unsigned item = step * kThreads + threadIdx.x;
+      Run run = findRun(in, first, corner, item / kLoadVectors);
+      int at = item % kLoadVectors * 16;
+      if (item < count && at < run.bytes) copyVector(shared + run.to + at, run.from + at);
+    }
+    waitForVectors();
+    __syncthreads();
+  }
+}
+
+// The element at `position` along a stored run, counted from the tile's origin.
+__device__ inline Item gather(const char* row, int position) {
+  constexpr int tile[] = TILE;
+  unsigned rest = position + kHalo * kStoreRow;
+  FOR_RANGE(place, 1, kStoreRank) {
+    row += sharedOffset(kRank - place, rest % tile[kRank - place]);
+    rest /= tile[kRank - place];
+  }
+  return *reinterpret_cast<const Item*>(row + sharedOffset(kRank - kStoreRank, rest));
+}
+
+__device__ inline void storeTile(const Strided& out, const Index* origin, const char* shared) {
+  constexpr int order[] = INPUT_ORDER, tile[] = TILE;
+  constexpr int last = kRank - kStoreRank;
+  constexpr unsigned count = kStoreRuns * kStoreVectors;
+  Item* corner = out.data;
+  FOR_RANGE(axis, 0, kRank) corner += origin[axis] * out.strides[axis];
+  // The positions that this block may write. With a halo they start in the tile before.
+  int begin = kHalo && origin[last] ? -kHalo * kStoreRow : 0;
+  int end = min(Index(tile[last]), out.sizes[last] - origin[last]) * kStoreRow;
+
+  FOR_RANGE(step, 0, int((count + kThreads - 1) / kThreads)) {
+    unsigned item = step * kThreads + threadIdx.x, run = item / kStoreGroup % kStoreRuns;
+    bool exists = item < count;
+    Index offset = 0;
+    const char* row = shared;
+    FOR_RANGE(place, 0, kRank) {
+      int axis = order[place];
+      if (axis >= last) continue;
+      int index = run % tile[axis];
+      run /= tile[axis];
+      exists &= origin[axis] + index < out.sizes[axis];
+      offset += index * out.strides[axis];
+      row += sharedOffset(axis, index);
+    }
+    if (!exists) continue;
+    Item* to = corner + offset;
+    int position = (item / (kStoreGroup * kStoreRuns) * kStoreGroup + item % kStoreGroup) * kVector;
+    if constexpr (kStoreGranule != 0) position -= uintptr_t(to) % kStoreGranule / sizeof(Item);
+    if (begin <= position && position + kVector <= end) {
+      Vector vector;
+      FOR_RANGE(i, 0, kVector) vector.items[i] = gather(row, position + i);
+      *reinterpret_cast<Word16*>(to + position) = reinterpret_cast<const Word16&>(vector);
+    } else {
+      for (int i = max(position, begin); i < min(position + kVector, end); ++i) to[i] = gather(row, i);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads) tma_transpose(const Strided in, const Strided out) {
+  alignas(1024) extern __shared__ char array[];
+  constexpr int order[] = GRID_ORDER, tile[] = TILE;
+  Index origin[kRank], first[kRank];
+  const Item* corner = in.data;
+  unsigned block = blockIdx.x;
+  FOR_RANGE(place, 0, kRank) {
+    int axis = order[place], halo = axis == kHaloAxis ? kHalo : 0;
+    unsigned tiles = (in.sizes[axis] + halo + tile[axis] - 1) / tile[axis];
+    origin[axis] = Index(place == kRank - 1 ? block : block % tiles) * tile[axis];
+    block /= tiles;
+    first[axis] = origin[axis] - halo;
+    corner += first[axis] * in.strides[axis];
+  }
+  loadTile(in, first, corner, array);
+  storeTile(out, origin, array + uintptr_t(corner) % 16);
+}

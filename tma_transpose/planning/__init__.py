@@ -1,0 +1,1 @@
+"""Plain data about a transpose and its kernel. Nothing here imports torch or nvFuser."""

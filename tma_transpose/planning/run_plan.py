@@ -1,0 +1,143 @@
+"""Turns complete parameters into the plan of a run kernel, or says which of them are illegal."""
+
+from dataclasses import replace
+from math import gcd, prod
+
+from tma_transpose.errors import InvalidParams, Unsupported
+from tma_transpose.planning.gpu import MAX_GRID, MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
+from tma_transpose.planning.integers import ceil_div, round_up
+from tma_transpose.planning.params import TransposeParams
+from tma_transpose.planning.plan import Plan
+from tma_transpose.planning.problem import Operand, Problem
+from tma_transpose.planning.run_kernel import RunKernel
+from tma_transpose.planning.sides import arranged, tma_obstacle
+
+
+def runs_obstacle(problem: Problem) -> str | None:
+    if not problem.program.is_copy:
+        return "it is not a plain copy of one tensor"
+    for operand in problem.operands:
+        if not operand.is_tiled or min(operand.strides) != 1:
+            return f"{operand.name} is broadcast or has no contiguous axis"
+    return None
+
+
+def tile_extents(problem: Problem, output_run: int, input_run: int) -> tuple[int, ...]:
+    """A tile that holds about that many neighbouring elements of each side."""
+    source, target = problem.operands
+    extents = [1] * len(problem.sizes)
+    for operand, wanted in ((source, input_run), (target, output_run)):
+        inside = 1
+        for axis in operand.axes_inside_out:
+            extent = max(ceil_div(wanted, inside), extents[axis])
+            sector = SECTOR_BYTES // gcd(SECTOR_BYTES, inside * operand.itemsize)
+            if extent >= sector:
+                extent = round_up(extent, sector)
+            # An axis that would leave a sliver for a second tile is taken whole, which also joins its rows into one run.
+            extents[axis] = problem.sizes[axis] if problem.sizes[axis] < 2 * extent else extent
+            if extents[axis] < problem.sizes[axis]:
+                break
+            inside *= extents[axis]
+    return tuple(extents)
+
+
+def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
+    if obstacle := runs_obstacle(problem):
+        raise InvalidParams(f"method='runs' does not apply: {obstacle}. Leave `method` to the heuristic.")
+    given = params.given()
+    source, target = problem.operands
+    tile = tile_extents(problem, given["tile_size1"], given["tile_size2"])
+    store_rank = _run_rank(problem, target, tile)
+    granule, halo = _store_shift(problem, tile, store_rank, SECTOR_BYTES if params.whole_sectors else VECTOR_BYTES)
+    kernel = RunKernel(
+        itemsize=source.itemsize,
+        tile=tile,
+        halo=halo,
+        shared_strides=(),
+        skew=0,
+        input_order=tuple(source.axes_inside_out),
+        load_rank=_run_rank(problem, source, tile),
+        load_rows=0,
+        load_vectors=0,
+        store_rank=store_rank,
+        store_granule=granule,
+        bulk=given["use_tma_load"],
+        grid_order=tuple((target if params.tile_order == "output" else source).axes_inside_out),
+        threads=0,
+        cache_policy=given["cache_policy"],
+        wide_indices=problem.needs_wide_indices,
+    )
+    threads = round_up(ceil_div(kernel.store_runs * kernel.store_vectors, given["chunks_per_thread"]), WARP)
+    if threads > MAX_THREADS_PER_BLOCK:
+        raise InvalidParams(
+            f"chunks_per_thread={params.chunks_per_thread} needs {threads} threads for a tile of {tile}, "
+            f"and a block holds {MAX_THREADS_PER_BLOCK}. Raise it, or use a smaller tile."
+        )
+    blocks = prod(map(ceil_div, map(sum, zip(problem.sizes, halo, strict=True)), tile))
+    if blocks > MAX_GRID[0]:
+        raise Unsupported(f"it takes {blocks} tiles, and a grid holds {MAX_GRID[0]}")
+    tiled = arranged(problem, TransposeParams(method="registers"))
+    notes = tuple(filter(None, (tma_obstacle(tiled, operand, gpu) for operand in tiled.operands)))
+    kernel = replace(_with_shared_layout(kernel, problem), threads=threads)
+    return Plan(problem, params, gpu, kernel, (blocks, 1, 1), (None, None), notes)
+
+
+def _run_rank(problem: Problem, operand: Operand, tile: tuple[int, ...]) -> int:
+    """How many of the operand's innermost axes are contiguous within the tile."""
+    inner, *outer = operand.axes_inside_out
+    rank = 1
+    for axis in outer:
+        is_adjacent = operand.strides[axis] == operand.strides[inner] * problem.sizes[inner]
+        if tile[inner] < problem.sizes[inner] or not is_adjacent or tile[axis] == 1:
+            break
+        inner, rank = axis, rank + 1
+    return rank
+
+
+def _starts_aligned(problem: Problem, operand: Operand, tile: tuple[int, ...], run_rank: int, unit: int) -> bool:
+    """Whether every run of every tile starts a multiple of `unit` bytes from an aligned address."""
+    last, *outer = operand.axes_inside_out[run_rank - 1 :]
+    steps = [operand.strides[axis] for axis in outer]
+    if tile[last] < problem.sizes[last]:
+        steps.append(operand.strides[last] * tile[last])
+    return operand.alignment == VECTOR_BYTES and all(step * operand.itemsize % unit == 0 for step in steps)
+
+
+def _store_shift(problem: Problem, tile: tuple[int, ...], run_rank: int, granule: int) -> tuple[int, tuple[int, ...]]:
+    target = problem.outputs[0]
+    halo = [0] * len(tile)
+    if _starts_aligned(problem, target, tile, run_rank, granule):
+        return 0, tuple(halo)
+    last = len(tile) - run_rank
+    # Only tiles that all shift by the same amount can hand their ends to their neighbours.
+    if tile[last] < problem.sizes[last] and prod(tile[last:]) * target.itemsize % granule == 0:
+        halo[last] = ceil_div(granule // target.itemsize - 1, prod(tile[last + 1 :]))
+    return granule, tuple(halo)
+
+
+def _with_shared_layout(kernel: RunKernel, problem: Problem) -> RunKernel:
+    source, gathered = problem.inputs[0], len(kernel.tile) - 1
+    order, run_rank = kernel.input_order, kernel.load_rank
+    last = order[run_rank - 1]
+    is_aligned = _starts_aligned(problem, source, kernel.tile, run_rank, VECTOR_BYTES) and not kernel.halo[last]
+    slack = 0 if is_aligned else VECTOR_BYTES - kernel.itemsize
+    strides, skew, rows, inside = [0] * len(order), 0, kernel.loaded[last], kernel.itemsize
+    for place, axis in enumerate(order):
+        extent = kernel.loaded[axis]
+        stride = inside
+        if place >= run_rank:
+            stride += slack + (source.strides[axis] * kernel.itemsize - inside - slack) % VECTOR_BYTES
+        strides[axis] = stride if extent > 1 or place < run_rank else 0
+        inside += (extent - 1) * stride
+        # Neighbouring lanes gather from rows one vector apart. An odd count of 16 bytes puts them in different banks.
+        if axis == gathered and place > 0 and extent >= 2 * kernel.vector and stride * kernel.vector % 32 == 0:
+            skew = VECTOR_BYTES
+            inside += (extent - 1) // kernel.vector * skew
+            if place < run_rank:
+                run_rank, rows = place + 1, kernel.vector
+                is_aligned &= all(source.strides[a] * kernel.itemsize % VECTOR_BYTES == 0 for a in order[run_rank:])
+                slack = 0 if is_aligned else VECTOR_BYTES - kernel.itemsize
+    vectors = ceil_div(rows * strides[order[run_rank - 1]] + slack, VECTOR_BYTES)
+    return replace(
+        kernel, shared_strides=tuple(strides), skew=skew, load_rank=run_rank, load_rows=rows, load_vectors=vectors
+    )

@@ -1,0 +1,119 @@
+"""The kernel that nvFuser generates: a 2-D tile for each block, and a sub-tile in each thread's registers."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP
+from tma_transpose.planning.integers import round_up
+from tma_transpose.planning.plan import BARRIER_BYTES, Buffer, SharedAccess, arena_bytes
+from tma_transpose.planning.problem import ITEMSIZES, Program
+
+
+@dataclass(frozen=True)
+class Move:
+    """How one operand travels between global memory and registers."""
+
+    name: str
+    dtype: str
+    is_output: bool
+    by_tma: bool
+    is_crossing: bool  # its accesses run along the swizzled axis, not the free one
+    vector: int  # elements in one access of a thread
+    has_swizzled_axis: bool = True  # False where it is broadcast
+    has_free_axis: bool = True
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZES[self.dtype]
+
+
+@dataclass(frozen=True)
+class TileKernel:
+    """Its axes are [batch..., swizzled, free]. With interleaved rows the free axis is two: [chunks, chunk]."""
+
+    program: Program
+    moves: tuple[Move, ...]
+    batch_rank: int
+    tile_free: int
+    tile_swizzled: int
+    chunk: int  # the sub-tile along the free axis
+    width: int  # the sub-tile along the swizzled axis
+    lanes_free: int
+    threads: int
+    # A thread's rows are `chunk` apart from its neighbour's, so they would share a swizzle phase, and banks.
+    # Interleaving has TMA lay the tile out as [chunk, chunks], which puts them side by side.
+    interleaved: bool
+    grid_axes: tuple[tuple[int, ...], ...]  # the axes whose tiles x, y and z count, outermost first
+    cache_policy: str
+    wide_indices: bool
+
+    @property
+    def lanes_swizzled(self) -> int:
+        return WARP // self.lanes_free
+
+    def row_bytes(self, move: Move) -> int:
+        """The width of a TMA box. A crossing tile wider than a swizzle is cut into several."""
+        if move.is_crossing:
+            return min(self.tile_swizzled * move.itemsize, LINE_BYTES)
+        return self.tile_free * move.itemsize
+
+    def swizzle(self, move: Move) -> int:
+        return self.row_bytes(move) if move.is_crossing and self.row_bytes(move) > VECTOR_BYTES else 0
+
+    def boxes(self, move: Move) -> int:
+        return self.tile_swizzled * move.itemsize // self.row_bytes(move) if move.is_crossing else 1
+
+    def box(self, move: Move) -> tuple[int, ...]:
+        row = self.row_bytes(move) // move.itemsize
+        if not move.is_crossing:
+            return row, self.tile_swizzled
+        return (row, self.tile_free // self.chunk, self.chunk) if self.interleaved else (row, self.tile_free)
+
+    def tile_bytes(self, move: Move) -> int:
+        return self.tile_free * self.tile_swizzled * move.itemsize
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        staged = sorted((move for move in self.moves if move.by_tma), key=self.swizzle, reverse=True)
+        buffers: tuple[Buffer, ...] = ()
+        for move in staged:
+            offset = round_up(arena_bytes(buffers), 8 * self.swizzle(move) or LINE_BYTES)
+            buffers += (Buffer(move.name, "tile", offset, self.tile_bytes(move), self.swizzle(move)),)
+        if loads := sum(not move.is_output for move in staged):
+            buffers += (Buffer("barriers", "barrier", arena_bytes(buffers), loads * BARRIER_BYTES),)
+        return buffers
+
+    def shared_accesses(self) -> Iterator[SharedAccess]:
+        # Sub-tiles are dealt to lanes, then to warps and loop iterations, the free axis first each time.
+        warps_free = self.tile_free // (self.chunk * self.lanes_free)
+        warps = np.arange(self.tile_free * self.tile_swizzled // (self.chunk * self.width * WARP))
+        warp, down, across, lane = np.ix_(warps, range(self.width), range(self.chunk), range(WARP))
+        chunk_index = warp % warps_free * self.lanes_free + lane % self.lanes_free
+        swizzled = (warp // warps_free * self.lanes_swizzled + lane // self.lanes_free) * self.width + down
+        free = chunk_index * self.chunk + across
+        for move in self.moves:
+            if not move.by_tma:
+                continue
+            if move.is_crossing:
+                row = across * (self.tile_free // self.chunk) + chunk_index if self.interleaved else free
+                box, column = np.divmod(swizzled * move.itemsize, self.row_bytes(move))
+                linear = (box * self.tile_free + row) * self.row_bytes(move) + column
+                phase = linear // LINE_BYTES % (self.row_bytes(move) // VECTOR_BYTES)
+                addresses = (linear ^ phase * VECTOR_BYTES)[:, :: move.vector]
+            else:
+                addresses = ((swizzled * self.tile_free + free) * move.itemsize)[:, :, :: move.vector]
+            yield SharedAccess(move.name, move.is_output, move.vector * move.itemsize, addresses.reshape(-1, WARP))
+
+    def describe_moves(self) -> list[str]:
+        return [self._describe(move) for move in self.moves]
+
+    def _describe(self, move: Move) -> str:
+        verb = "store" if move.is_output else "load"
+        accesses = f"{move.vector * move.itemsize}-byte"
+        if not move.by_tma:
+            return f"plain {accesses} {verb}s"
+        swizzle = f"{self.swizzle(move)}-byte swizzle" if self.swizzle(move) else "no swizzle"
+        box = "x".join(map(str, self.box(move)))
+        return f"TMA {verb}, {self.boxes(move)} x box {box}, {swizzle}, {accesses} shared accesses"
