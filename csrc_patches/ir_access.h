@@ -1,5 +1,6 @@
 // Gap: the Python frontend cannot list a fusion's expressions or read most of their properties.
 #pragma once
+#include <id_model/id_model.h>
 #include <ir/all_nodes.h>
 #include <pybind11/complex.h>
 #include <pybind11/pybind11.h>
@@ -72,7 +73,17 @@ inline py::object formula(const Val* value) {
   return node;
 }
 
+// The frontend can only compare two axes at a time.
+inline std::vector<std::vector<Val*>> permissive_groups(Fusion* fusion) {
+  IdModel model(fusion);
+  std::vector<std::vector<Val*>> groups;
+  for (const auto& group : model.maybeBuildGraph(IdMappingMode::PERMISSIVE).disjointValSets().disjointSets())
+    groups.push_back(group->vector());
+  return groups;
+}
+
 inline void bind_ir_access(py::module_& m) {
+  m.def("permissive_groups", &permissive_groups, kBorrowed);
   m.def("exprs", [](Fusion* fusion) { return fusion->exprs(); }, kBorrowed);
   m.def("is_dynamic", [](Fusion* fusion) { return fusion->hasDynamicTransform(); });
   m.def("overwritten_input", [](Fusion* fusion, Val* output) {

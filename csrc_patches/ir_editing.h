@@ -1,5 +1,5 @@
 // Gap: the Python frontend cannot copy a fusion exactly, run the passes that fix output layouts,
-// set contiguity per axis, or repeat an operation without type promotion.
+// set contiguity per axis, undo a tensor's loop transforms, or repeat an operation without type promotion.
 #pragma once
 #include <dynamic_transform.h>
 #include <ops/arith.h>
@@ -67,5 +67,6 @@ inline void bind_ir_editing(py::module_& m) {
   m.def("set_contiguity", [](TensorView* tensor, std::vector<std::optional<bool>> flags) {
     tensor->setContiguity(flags);
   });
+  m.def("reset_loops", [](TensorView* tensor) { tensor->setLoopDomain(tensor->getLogicalDomain()); });
 }
 }  // namespace patches

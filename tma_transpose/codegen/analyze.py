@@ -1,7 +1,6 @@
 """A fusion's graph and one call's arguments -> the Problem, and the outputs to allocate."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 from numbers import Complex, Integral, Real
 from string import digits
@@ -11,6 +10,7 @@ from tma_transpose.codegen.formulas import evaluate
 from tma_transpose.codegen.graph import Graph, Input, Operation
 from tma_transpose.codegen.layouts import output_orders
 from tma_transpose.errors import InputMismatch, Unsupported
+from tma_transpose.planning.analysis import Analysis, Result
 from tma_transpose.planning.expressions import Expressions, TensorInfo, Value
 from tma_transpose.planning.problem import Problem, Scalar, dense_strides, overlaps_itself
 from tma_transpose.planning.sides import is_transpose
@@ -19,13 +19,8 @@ Argument = TensorInfo | complex
 SCALAR_KINDS: dict[str, type] = {"bool": bool, "int": Integral, "uint": Integral, "complex": Complex}
 
 
-@dataclass(frozen=True)
-class Analysis:
-    problem: Problem
-    outputs: tuple[TensorInfo, ...]
-
-
-def analyze(graph: Graph, arguments: Sequence[Argument], transposes_only: bool = True) -> Analysis:
+def analyze(graph: Graph, arguments: Sequence[Argument], strides: Sequence[tuple[int, ...]] | None = None) -> Analysis:
+    """With no `strides` for the outputs, it stands in for stock `execute`: the same layouts, and transposes only."""
     if len(arguments) != len(graph.inputs):
         raise InputMismatch(f"the fusion takes {len(graph.inputs)} inputs, and got {len(arguments)}")
     expressions, numbers = Expressions(), dict[str, Any]()
@@ -39,22 +34,23 @@ def analyze(graph: Graph, arguments: Sequence[Argument], transposes_only: bool =
     for operation in graph.operations:
         values[operation.result] = _evaluate(expressions, operation, values, numbers)
 
-    results = [values[output.name] for output in graph.outputs]
-    outputs = []
-    for output, value, order in zip(graph.outputs, results, output_orders(graph, arguments), strict=True):
-        if output.overwrites is None:
-            outputs.append(TensorInfo(value.shape, dense_strides(value.shape, order), output.dtype))
-        else:
-            outputs.append(_overwritten(arguments[output.overwrites], value, output.dtype))
-    problem = expressions.problem(list(zip(results, outputs, strict=True)))
-    in_place = [operand for operand in problem.outputs if graph.outputs[operand.position].overwrites is not None]
-    if transposes_only:
+    stored = [values[output.name] for output in graph.outputs]
+    layouts = strides or [dense_strides(v.shape, o) for v, o in zip(stored, output_orders(graph, arguments), strict=True)]
+    results = []
+    for output, value, layout in zip(graph.outputs, stored, layouts, strict=True):
+        tensor = TensorInfo(value.shape, layout, output.dtype)
+        if output.overwrites is not None:
+            tensor = _overwritten(arguments[output.overwrites], value, output.dtype)
+        results.append(Result(tensor, output.overwrites, output.is_returned))
+    problem = expressions.problem([(value, result.tensor) for value, result in zip(stored, results, strict=True)])
+    if strides is None:
         _refuse_views(problem, graph)
         # Stock nvFuser races on any reordering in place, so those are ours even when the innermost axis stays.
+        in_place = [operand for operand in problem.outputs if results[operand.position].overwrites is not None]
         reorders = any(i.is_tiled and i.axes_inside_out != o.axes_inside_out for i in problem.inputs for o in in_place)
         if not is_transpose(problem) and not reorders:
             raise Unsupported("it is not a transpose: all its tiled tensors have the same innermost axis")
-    return Analysis(problem, tuple(outputs))
+    return Analysis(problem, tuple(results))
 
 
 def _bind(expressions: Expressions, position: int, declared: Input, argument: Argument, numbers: dict[str, Any]) -> Value:
@@ -141,7 +137,7 @@ def _overwritten(target: Argument, value: Value, dtype: str) -> TensorInfo:
 def _refuse_views(problem: Problem, graph: Graph) -> None:
     """Stock nvFuser returns these with no kernel."""
     steps = problem.program.steps
-    held = {(index, problem.operands[int(s.detail)].strides) for index, s in enumerate(steps) if s.op == "load"}
+    held = {(index, problem.inputs[int(s.detail)].strides) for index, s in enumerate(steps) if s.op == "load"}
     for result, operand in zip(problem.program.results, problem.outputs, strict=True):
         if graph.outputs[operand.position].overwrites is None and (result, operand.strides) in held:
             raise Unsupported(f"{operand.name} is a view of an input or of another output, and needs no kernel")

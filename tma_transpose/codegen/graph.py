@@ -105,7 +105,7 @@ def _sizes(tensor: TensorView) -> tuple[Formula, ...]:
     return tuple(ir.formula(ir.expanded_extent(axis)) for axis in tensor.get_logical_domain())
 
 
-def _check_unscheduled(tensor: TensorView) -> None:
+def _refuse_mesh(tensor: TensorView) -> None:
     if ir.has_mesh(tensor):
         raise Unsupported("a tensor is sharded over a device mesh")
 
@@ -113,7 +113,7 @@ def _check_unscheduled(tensor: TensorView) -> None:
 def _read_input(value: Val) -> Input:
     if not value.is_tensor():
         return Input(ir.name(value), _dtype(value))
-    _check_unscheduled(value)
+    _refuse_mesh(value)
     logical = value.get_logical_domain()
     order = axis_order(ir.allocation(value), logical)
     if order is None:
@@ -132,7 +132,7 @@ def _read_input(value: Val) -> Input:
 def _read_output(fusion: Fusion, value: Val, input_names: list[str]) -> Output:
     if not value.is_tensor() or ir.is_cpu_scalar(value):
         raise Unsupported("an output is a scalar")
-    _check_unscheduled(value)
+    _refuse_mesh(value)
     target = ir.overwritten_input(fusion, value)
     overwrites = None if target is None else input_names.index(ir.name(target))
     return Output(ir.name(value), _dtype(value), overwrites, ir.is_returned(fusion, value))

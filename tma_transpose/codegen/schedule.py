@@ -12,6 +12,7 @@ from tma_transpose.planning.problem import Step
 from tma_transpose.planning.tile_kernel import Move, TileKernel
 
 GRID = (nv.ParallelType.grid_x, nv.ParallelType.grid_y, nv.ParallelType.grid_z)
+AHEAD_BYTES_PER_THREAD = 256  # 64 registers
 
 
 @dataclass(frozen=True)
@@ -22,30 +23,33 @@ class Scheduled:
     buffers: dict[int, TensorView]  # in shared memory, by operand
 
 
-def schedule_fusion(kernel: TileKernel, batch_loads: bool = True) -> Scheduled:
-    """With `batch_loads`, nvFuser issues every TMA load before the first wait."""
+def schedule_fusion(kernel: TileKernel) -> Scheduled:
     fusion = nv.Fusion()
     with working_on(fusion):
         scheduled = Scheduled(fusion, [], [], {})
         accessors = _define(kernel, scheduled)
-        boxed = _schedule_boxes(kernel, scheduled, batch_loads)
-        threaded = [
-            tensor
-            for expression in ir.exprs(fusion)
-            if (tensor := expression.output(0)).is_tensor() and not any(tensor is other for other in boxed)
-        ]
+        boxed = {ir.name(_schedule_box(kernel, scheduled, operand)) for operand in scheduled.buffers}
+        results = (expression.output(0) for expression in ir.exprs(fusion))
+        threaded = [tensor for tensor in results if tensor.is_tensor() and ir.name(tensor) not in boxed]
+        outputs = set(map(ir.name, fusion.outputs()))
         for tensor in threaded:
-            move = accessors.get(ir.name(tensor))
-            _spread_over_threads(kernel, tensor, move)
-        for tensor in threaded:
-            if _is_in_registers(tensor, scheduled):
+            _spread_over_threads(kernel, tensor, accessors.get(ir.name(tensor)))
+            if not ir.is_shared(tensor) and ir.name(tensor) not in outputs:
                 tensor.set_allocation_domain(tensor.get_loop_domain(), True)
-        nv.schedule.inline_most(threaded)
+        nv.schedule.inline_most([tensor for tensor in threaded if not _is_loaded_ahead(kernel, tensor)])
+        for tensor in threaded:
+            # A broadcast tensor takes its threads from its readers' loops, so it has to share those.
+            if _is_loaded_ahead(kernel, tensor) and any(map(ir.is_broadcast, tensor.get_logical_domain())):
+                nv.schedule.inline_at(tensor, sum(map(bool, kernel.grid_axes)) + 2, True, [tensor])
     return scheduled
 
 
-def _is_in_registers(tensor: TensorView, scheduled: Scheduled) -> bool:
-    return not ir.is_shared(tensor) and not any(tensor is operand for operand in scheduled.operands)
+def _is_loaded_ahead(kernel: TileKernel, tensor: TensorView) -> bool:
+    """Plain loads in a loop of their own are all in flight together, and with the TMA loads, if registers allow."""
+    plain = sum(move.itemsize for move in kernel.moves if not move.is_output and not move.by_tma)
+    source = tensor.definition().input(0)
+    is_load = source.is_tensor() and source.definition() is None and not ir.is_cpu_scalar(source)
+    return is_load and plain * kernel.tile_free * kernel.tile_swizzled <= AHEAD_BYTES_PER_THREAD * kernel.threads
 
 
 def _define(kernel: TileKernel, scheduled: Scheduled) -> dict[str, Move]:
@@ -61,35 +65,25 @@ def _define(kernel: TileKernel, scheduled: Scheduled) -> dict[str, Move]:
     for result, move in zip(kernel.program.results, kernel.moves[len(scheduled.operands) :], strict=True):
         # The copy in registers gathers a vector in the output's order.
         gathered = nv.ops.set(values[result])
-        stored = output = nv.ops.set(gathered)
-        scheduled.fusion.add_output(output)
+        scheduled.operands.append(nv.ops.set(gathered))
+        scheduled.fusion.add_output(scheduled.operands[-1])
+        accessors |= {ir.name(gathered): move, ir.name(scheduled.operands[-1]): move}
+    for operand, (tensor, move) in enumerate(zip(scheduled.operands, kernel.moves, strict=True)):
         if move.by_tma:
-            stored = output.cache_before(nv.LoadStoreOpType.tma)
-            stored.set_memory_type(nv.MemoryType.shared)
-            scheduled.buffers[len(scheduled.operands)] = stored
-        _declare_layout(kernel, output, move)
-        scheduled.operands.append(output)
-        accessors |= {ir.name(gathered): move, ir.name(stored): move}
+            buffer = (tensor.cache_before if move.is_output else tensor.cache_after)(nv.LoadStoreOpType.tma)
+            buffer.set_memory_type(nv.MemoryType.shared)
+            scheduled.buffers[operand] = buffer
+            accessors[ir.name(buffer)] = move
+        _declare_layout(kernel, tensor, move)
     return accessors
 
 
 def _define_load(kernel: TileKernel, scheduled: Scheduled, move: Move) -> TensorView:
-    free = [-1, kernel.chunk] if kernel.interleaved else [-1]
-    shape = [*[-1] * kernel.batch_rank, -1 if move.has_swizzled_axis else 1]
-    shape += free if move.has_free_axis else [1] * len(free)
+    shape = [*[-1] * kernel.batch_rank, -1 if move.has_swizzled_axis else 1, -1 if move.has_free_axis else 1]
     source = nv.define_tensor(shape, False, NVFUSER_DTYPES[move.dtype])
     scheduled.fusion.add_input(source)
     scheduled.operands.append(source)
-    if move.by_tma:
-        buffer = nv.ops.set(source)
-        loaded = nv.ops.set(buffer)
-        ir.set_copy_type(buffer, nv.LoadStoreOpType.tma)
-        buffer.set_memory_type(nv.MemoryType.shared)
-        scheduled.buffers[len(scheduled.operands) - 1] = buffer
-    else:
-        loaded = nv.ops.set(source)
-    _declare_layout(kernel, source, move)
-    return loaded
+    return nv.ops.set(source)
 
 
 def _define_step(kernel: TileKernel, scheduled: Scheduled, step: Step, sources: list[Val]) -> Val:
@@ -103,33 +97,24 @@ def _define_step(kernel: TileKernel, scheduled: Scheduled, step: Step, sources: 
     if step.op == "cpu_scalar":
         scheduled.scalars.append(nv.define_tensor([], [], dtype, is_cpu=True))
         scheduled.fusion.add_input(scheduled.scalars[-1])
-        return nv.ops.broadcast(scheduled.scalars[-1], [True] * (kernel.batch_rank + 2 + kernel.interleaved))
+        return nv.ops.broadcast(scheduled.scalars[-1], [True] * (kernel.batch_rank + 2))
     return ir.apply_op(step.detail, sources, dtype)
 
 
 def _declare_layout(kernel: TileKernel, tensor: TensorView, move: Move) -> None:
     """Only what vectors and TMA rely on is declared contiguous. The kernel reads every other stride as an argument."""
-    logical = tensor.get_logical_domain()
-    batch, (swizzled, *free) = logical[: kernel.batch_rank], logical[kernel.batch_rank :]
-    inner = [swizzled] if move.is_crossing else free
-    allocation = [*batch, *reversed(free), swizzled] if move.is_crossing else logical
+    *batch, swizzled, free = tensor.get_logical_domain()
+    allocation = [*batch, free, swizzled] if move.is_crossing else [*batch, swizzled, free]
     tensor.set_allocation_domain(allocation, False)
     is_unit = move.by_tma or move.vector > 1
-    flags = [None if ir.is_broadcast(a) else is_unit and any(a is other for other in inner) for a in allocation]
+    flags = [None if ir.is_broadcast(axis) else is_unit and axis is allocation[-1] for axis in allocation]
     ir.set_contiguity(tensor, flags)
 
 
-def _tile(kernel: TileKernel, tensor: TensorView, whole_rows: bool = False) -> int:
-    """-> [grid..., swizzled, chunks, chunk], or [grid..., swizzled, free] with `whole_rows`. Returns the grid's rank."""
+def _tile(kernel: TileKernel, tensor: TensorView) -> int:
+    """-> [grid..., swizzled, free]. Returns the grid's rank."""
     swizzled = kernel.batch_rank
-    if kernel.interleaved and not whole_rows:
-        tensor.split(swizzled + 1, kernel.tile_free // kernel.chunk)
-    else:
-        if kernel.interleaved:
-            tensor.merge(swizzled + 1, swizzled + 2)
-        tensor.split(swizzled + 1, kernel.tile_free)
-        if not whole_rows:
-            tensor.split(swizzled + 2, kernel.chunk)
+    tensor.split(swizzled + 1, kernel.tile_free)
     # Only tile counters are merged, and after the split, so that no box mixes a broadcast axis with a real one.
     tensor.split(swizzled, kernel.tile_swizzled).reorder({swizzled + 2: swizzled + 1})
     groups = [(axes, parallel) for axes, parallel in zip(kernel.grid_axes, GRID, strict=True) if axes][::-1]
@@ -143,11 +128,11 @@ def _tile(kernel: TileKernel, tensor: TensorView, whole_rows: bool = False) -> i
 
 def _lay_out_box(kernel: TileKernel, tensor: TensorView, move: Move) -> int:
     """Arrange the tile as TMA lays it out in shared memory. Returns the grid's rank."""
+    first = _tile(kernel, tensor)
     if not move.is_crossing:
-        return _tile(kernel, tensor, whole_rows=True)
-    first = _tile(kernel, tensor, whole_rows=not kernel.interleaved)
+        return first
     if kernel.interleaved:
-        tensor.reorder({-1: -2}).merge(-2, -1)
+        tensor.split(-1, kernel.chunk).reorder({-1: -2}).merge(-2, -1)
     row_bytes = kernel.row_bytes(move)
     tensor.split(first, row_bytes // move.itemsize).reorder({-1: -2})  # [boxes, rows, row]
     if kernel.swizzle(move):
@@ -157,40 +142,26 @@ def _lay_out_box(kernel: TileKernel, tensor: TensorView, move: Move) -> int:
     return first
 
 
-def _schedule_boxes(kernel: TileKernel, scheduled: Scheduled, batch_loads: bool) -> list[TensorView]:
-    """Returns the tensors that TMA writes."""
-    boxed, loads = [], []
-    for operand, buffer in scheduled.buffers.items():
-        move = kernel.moves[operand]
-        written = scheduled.operands[operand] if move.is_output else buffer
-        first = _lay_out_box(kernel, written, move)
-        for axis in written.get_loop_domain()[first:]:
-            axis.parallelize(nv.ParallelType.tma)
-        if move.is_output:
-            # The buffer keeps this allocation, while its loops go to the threads that fill it.
-            _lay_out_box(kernel, buffer, move)
-            for axis in buffer.get_loop_domain()[first:]:
-                axis.parallelize(nv.ParallelType.serial)
-        else:
-            loads.append(buffer)
-        buffer.set_allocation_domain(buffer.get_loop_domain(), True)
-        if move.is_output:
-            ir.reset_loops(buffer)
-        boxed.append(written)
-    # nvFuser batches loads exactly when they have equally many loop axes.
-    depth = max((len(load.get_loop_domain()) for load in loads), default=0)
-    for place, load in enumerate(loads):
-        for _ in range(depth - len(load.get_loop_domain()) + (place == 1 and not batch_loads)):
-            load.split(-1, 1, False)
-            for axis in load.get_loop_domain()[-2:]:
-                axis.parallelize(nv.ParallelType.tma)
-    return boxed
+def _schedule_box(kernel: TileKernel, scheduled: Scheduled, operand: int) -> TensorView:
+    """Returns the tensor that TMA writes."""
+    move, buffer = kernel.moves[operand], scheduled.buffers[operand]
+    written = scheduled.operands[operand] if move.is_output else buffer
+    first = _lay_out_box(kernel, written, move)
+    for axis in written.get_loop_domain()[first:]:
+        axis.parallelize(nv.ParallelType.tma)
+    if move.is_output:
+        _lay_out_box(kernel, buffer, move)
+    buffer.set_allocation_domain(buffer.get_loop_domain(), True)
+    if move.is_output:
+        ir.reset_loops(buffer)  # it keeps that allocation, while its loops go to the threads that fill it
+    return written
 
 
 def _spread_over_threads(kernel: TileKernel, tensor: TensorView, move: Move | None) -> None:
     """-> [grid..., step, thread, sub-tile], the sub-tile in the memory order of the operand that it touches."""
     first = _tile(kernel, tensor)
-    tensor.split(first + 1, kernel.lanes_free).split(first, kernel.width).split(first, kernel.lanes_swizzled)
+    tensor.split(first + 1, kernel.chunk).split(first + 1, kernel.lanes_free)
+    tensor.split(first, kernel.width).split(first, kernel.lanes_swizzled)
     # [warps down, lanes down, width, warps across, lanes across, chunk]
     tensor.reorder({first + 3: first + 1, first + 1: first + 2, first + 4: first + 3, first + 2: first + 4})
     tensor.merge(first + 2, first + 3).merge(first, first + 1).split(first, kernel.threads // WARP)

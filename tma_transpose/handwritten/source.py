@@ -50,4 +50,4 @@ def run_source(kernel: RunKernel) -> Source:
     hint = zip(("POLICY", "HINT", "OPERAND"), cache_hint(kernel.cache_policy), strict=True)
     prelude = "".join(f'#define CACHE_{name} "{text}"\n' for name, text in hint)
     parameters = tuple(Parameter("tensor", operand, tuple(range(rank))) for operand in (0, 1))
-    return Source(prelude + (FOLDER / "async_copies.cuh").read_text(), "\n".join(lines), "", parameters, kernel.buffers)
+    return Source(prelude + (FOLDER / "async_copies.cuh").read_text(), "\n".join(lines), "", parameters)

@@ -1,6 +1,6 @@
 """The one description of a kernel and its launch. The schedule, the validators and `explain` all read it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -24,6 +24,7 @@ class Buffer:
     offset: int
     size: int
     swizzle: int = 0
+    operand: int | None = None
 
     @property
     def alignment(self) -> int:
@@ -70,13 +71,14 @@ class Plan:
     tensor_maps: tuple[TensorMap | None, ...]  # for each operand
     notes: tuple[str, ...] = ()  # why operands are not moved by a tensor map
 
-    def shared_bytes_to_request(self, needed: int) -> int:
-        """More than is needed, where that caps the resident blocks."""
-        cap = self.params.resident_blocks
+    @property
+    def shared_bytes(self) -> int:
+        """What a launch requests: more than the buffers take, where that caps the resident blocks."""
+        cap, needed = self.params.resident_blocks, arena_bytes(self.kernel.buffers)
         if cap is None or self.gpu.resident_blocks(self.kernel.threads, needed, registers=8) <= cap:
             return needed
         return self.gpu.shared_bytes_to_admit(cap)
 
 
-def arena_bytes(buffers: tuple[Buffer, ...]) -> int:
+def arena_bytes(buffers: Sequence[Buffer]) -> int:
     return max((buffer.offset + buffer.size for buffer in buffers), default=0)

@@ -67,6 +67,14 @@ class Step:
     # which unlike the number tells 0.0 from -0.0 and equals itself for NaN.
     detail: int | str = 0
 
+    @property
+    def number(self) -> complex:
+        """A constant's value."""
+        text = str(self.detail)
+        if text in ("True", "False"):
+            return text == "True"
+        return int(text) if text.lstrip("-").isdigit() else complex(text) if "j" in text else float(text)
+
 
 @dataclass(frozen=True)
 class Program:

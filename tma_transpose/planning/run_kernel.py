@@ -71,7 +71,7 @@ class RunKernel:
         last = sum((extent - 1) * stride for extent, stride in zip(self.loaded, self.shared_strides, strict=True))
         last += (self.loaded[-1] - 1) // self.vector * self.skew
         tile = Buffer("input 0", "run", 0, round_up(last + VECTOR_BYTES, VECTOR_BYTES))
-        return (tile, Buffer("barriers", "barrier", tile.size, BARRIER_BYTES)) if self.bulk else (tile,)
+        return (tile, Buffer("barrier", "barrier", tile.size, BARRIER_BYTES)) if self.bulk else (tile,)
 
     def shared_accesses(self) -> Iterator[SharedAccess]:
         """The gather of a tile whose runs all start aligned. Other shifts move the conflicts about."""

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from tma_transpose.planning.plan import Buffer, arena_bytes
-
 KERNEL_NAME = "tma_transpose"
 
 
@@ -20,15 +18,11 @@ class Source:
     kernel: str
     epilogue: str
     parameters: tuple[Parameter, ...]
-    buffers: tuple[Buffer, ...]  # where the code puts them
+    nvfuser_padding: int = 0  # bytes that nvFuser's own arena leaves between buffers. The Plan's layout replaces it.
 
     @property
     def text(self) -> str:
         return self.prelude + self.kernel + self.epilogue
-
-    @property
-    def shared_bytes(self) -> int:
-        return arena_bytes(self.buffers)
 
 
 def cache_hint(policy: str) -> tuple[str, str, str]:

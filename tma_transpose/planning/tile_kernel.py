@@ -31,7 +31,7 @@ class Move:
 
 @dataclass(frozen=True)
 class TileKernel:
-    """Its axes are [batch..., swizzled, free]. With interleaved rows the free axis is two: [chunks, chunk]."""
+    """Its axes are [batch..., swizzled, free]."""
 
     program: Program
     moves: tuple[Move, ...]
@@ -76,13 +76,13 @@ class TileKernel:
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        staged = sorted((move for move in self.moves if move.by_tma), key=self.swizzle, reverse=True)
+        staged = [(operand, move) for operand, move in enumerate(self.moves) if move.by_tma]
         buffers: tuple[Buffer, ...] = ()
-        for move in staged:
+        for operand, move in sorted(staged, key=lambda pair: -self.swizzle(pair[1])):
             offset = round_up(arena_bytes(buffers), 8 * self.swizzle(move) or LINE_BYTES)
-            buffers += (Buffer(move.name, "tile", offset, self.tile_bytes(move), self.swizzle(move)),)
-        if loads := sum(not move.is_output for move in staged):
-            buffers += (Buffer("barriers", "barrier", arena_bytes(buffers), loads * BARRIER_BYTES),)
+            buffers += (Buffer(move.name, "tile", offset, self.tile_bytes(move), self.swizzle(move), operand),)
+        if not all(move.is_output for _, move in staged):
+            buffers += (Buffer("barrier", "barrier", arena_bytes(buffers), BARRIER_BYTES),)
         return buffers
 
     def shared_accesses(self) -> Iterator[SharedAccess]:

@@ -1,5 +1,6 @@
 """Turns complete parameters into the plan of a tile kernel, or says which of them are illegal."""
 
+from dataclasses import replace
 from math import gcd, prod
 
 from tma_transpose.errors import InvalidParams, Unsupported
@@ -29,7 +30,7 @@ def plan_tiles(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     chunk, width = given["elements_per_chunk"], given["sub_tile_width"]
     _check_sub_tile(problem, chunk, width)
     threads = _count_threads(params)
-    moves = tuple(_move(problem, operand, params, gpu) for operand in problem.operands)
+    moves = _spanning_outputs(problem, [_move(problem, operand, params, gpu) for operand in problem.operands])
     if params.method == "tma":
         _check_transposing_list(problem, params, gpu)
     interleaved = bool(params.interleave_rows) and chunk > 1 and _can_interleave(problem, moves, chunk, gpu)
@@ -57,7 +58,7 @@ def plan_tiles(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
         for operand, move in zip(problem.operands, moves, strict=True)
     )
     notes = tuple(filter(None, (tma_obstacle(problem, operand, gpu) for operand in problem.operands)))
-    return Plan(_split_free_axis(problem, chunk) if interleaved else problem, params, gpu, kernel, (x, y, z), maps, notes)
+    return Plan(problem, params, gpu, kernel, (x, y, z), maps, notes)
 
 
 def tensor_map(kernel: TileKernel, problem: Problem, operand: Operand, move: Move) -> TensorMap:
@@ -66,15 +67,12 @@ def tensor_map(kernel: TileKernel, problem: Problem, operand: Operand, move: Mov
     return map_of(operand, problem.sizes, map_axes(operand), kernel.box(move), kernel.swizzle(move))
 
 
-def _split_free_axis(problem: Problem, chunk: int) -> Problem:
-    *outer, (free, size) = enumerate(problem.sizes)
-    return problem.with_axes([*((axis, n, 1) for axis, n in outer), (free, size // chunk, chunk), (free, chunk, 1)])
-
-
 def _interleaved_map(problem: Problem, operand: Operand, chunk: int, box: tuple[int, ...], swizzle: int) -> TensorMap:
-    split = _split_free_axis(Problem(problem.sizes, (operand,), problem.program), chunk)
-    swizzled, free, *batch = map_axes(operand)
-    return map_of(split.operands[0], split.sizes, [swizzled, free, free + 1, *batch], box, swizzle)
+    """The free axis becomes two: which chunk, then where in the chunk."""
+    whole = map_of(operand, problem.sizes, map_axes(operand), ())
+    (row, free, *batch), (unit, pitch, *batch_strides) = whole.sizes, whole.strides
+    sizes, strides = (row, free // chunk, chunk, *batch), (unit, pitch * chunk, pitch, *batch_strides)
+    return replace(whole, sizes=sizes, strides=strides, box=(*box, *[1] * (len(sizes) - len(box))), swizzle=swizzle)
 
 
 def _can_interleave(problem: Problem, moves: tuple[Move, ...], chunk: int, gpu: Gpu) -> bool:
@@ -91,6 +89,22 @@ def _move(problem: Problem, operand: Operand, params: TransposeParams, gpu: Gpu)
     by_tma = moves_by_tma(problem, operand, params, gpu)
     swizzled, free = operand.strides[-2:]
     return Move(operand.name, operand.dtype, operand.is_output, by_tma, crossing, vector, swizzled != 0, free != 0)
+
+
+def _spanning_outputs(problem: Problem, moves: list[Move]) -> tuple[Move, ...]:
+    """An output has only the axes of its inputs. Where all of them are broadcast, one is read with a stride of 0."""
+    loads: list[set[int]] = []
+    for step in problem.program.steps:
+        loads.append({int(step.detail)} if step.op == "load" else set().union(*(loads[s] for s in step.sources)))
+    for result, output in zip(problem.program.results, problem.outputs, strict=True):
+        if not loads[result]:
+            raise Unsupported(f"{output.name} depends on no tensor input")
+        first = min(loads[result])
+        if not any(moves[load].has_swizzled_axis for load in loads[result]):
+            moves[first] = replace(moves[first], has_swizzled_axis=True)
+        if not any(moves[load].has_free_axis for load in loads[result]):
+            moves[first] = replace(moves[first], has_free_axis=True)
+    return tuple(moves)
 
 
 def _check_sub_tile(problem: Problem, chunk: int, width: int) -> None:

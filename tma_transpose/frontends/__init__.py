@@ -1,0 +1,1 @@
+"""What people call: the option flag, the torch functions, `fuse`, `explain` and the command."""

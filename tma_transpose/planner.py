@@ -1,0 +1,33 @@
+"""Problem -> TransposeParams -> a validated Plan."""
+
+from tma_transpose.errors import Unsupported
+from tma_transpose.heuristics import choose_params
+from tma_transpose.planning.gpu import Gpu, require_tma
+from tma_transpose.planning.params import TransposeParams
+from tma_transpose.planning.plan import Plan
+from tma_transpose.planning.problem import Problem
+from tma_transpose.planning.run_plan import plan_runs
+from tma_transpose.planning.tile_plan import plan_tiles
+from tma_transpose.validators import validate
+
+MAX_RANK = 16  # after merging; the kernel divides its block index once for each axis
+MAX_PARAMETER_BYTES = 32764
+
+
+def make_plan(problem: Problem, gpu: Gpu, params: TransposeParams | None = None) -> Plan:
+    require_tma(gpu)
+    if len(problem.sizes) > MAX_RANK:
+        raise Unsupported(f"it has {len(problem.sizes)} axes that cannot be merged, and the limit is {MAX_RANK}")
+    params = choose_params(problem, gpu, params)
+    plan = (plan_runs if params.method == "runs" else plan_tiles)(problem, params, gpu)
+    if (needed := _parameter_bytes(plan)) > MAX_PARAMETER_BYTES:
+        raise Unsupported(f"its kernel parameters take {needed} bytes, and the limit is {MAX_PARAMETER_BYTES}")
+    validate(plan)
+    return plan
+
+
+def _parameter_bytes(plan: Plan) -> int:
+    """An upper bound: each tensor map may need 64 bytes of padding, and each scalar may be a complex double."""
+    tensor = 8 + 2 * len(plan.problem.sizes) * (8 if plan.kernel.wide_indices else 4)
+    maps = sum(tensor_map is not None for tensor_map in plan.tensor_maps)
+    return len(plan.problem.operands) * tensor + maps * (128 + 64) + len(plan.problem.scalars) * 16

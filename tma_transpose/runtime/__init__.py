@@ -1,0 +1,1 @@
+"""Compiles a plan and launches it."""

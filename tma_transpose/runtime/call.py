@@ -1,0 +1,71 @@
+"""Runs an analysis on tensors: plans and compiles once, then allocates and launches on each call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tma_transpose.planner import make_plan
+from tma_transpose.planning.analysis import Analysis
+from tma_transpose.planning.params import TransposeParams
+from tma_transpose.planning.problem import span
+from tma_transpose.runtime import launch
+
+
+class Call:
+    """Only for inputs with the signatures that were analysed."""
+
+    def __init__(
+        self,
+        analysis: Analysis,
+        device: torch.device,
+        params: TransposeParams | None = None,
+        options: tuple[str, ...] = (),
+    ) -> None:
+        self.plan = make_plan(analysis.problem, launch.gpu_of(device), params)
+        self.launcher = launch.Launcher(self.plan, device, options)
+        self.device = device
+        self._results = analysis.results
+        self._layouts = [(r.tensor.sizes, r.tensor.strides, getattr(torch, r.tensor.dtype)) for r in self._results]
+        self._sources = [operand.position for operand in self.plan.problem.inputs]
+        self._is_in_place = any(result.overwrites is not None for result in self._results)
+
+    def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        addresses = [inputs[position].data_ptr() for position in self._sources]
+        if self._is_in_place:
+            return self._run_in_place(inputs, addresses)
+        outputs = []
+        for sizes, strides, dtype in self._layouts:
+            outputs.append(output := torch.empty_strided(sizes, strides, dtype=dtype, device=self.device))
+            addresses.append(output.data_ptr())
+        self.launcher(addresses, inputs)
+        return outputs
+
+    def _run_in_place(self, inputs: Sequence[Any], addresses: list[int]) -> list[torch.Tensor]:
+        """An output that would overwrite what other blocks have yet to read goes through a scratch tensor."""
+        targets = [None if result.overwrites is None else inputs[result.overwrites] for result in self._results]
+        written = [
+            torch.empty_strided(sizes, strides, dtype=dtype, device=self.device)
+            if target is None or self._races(place, target.data_ptr(), addresses)
+            else target
+            for place, (target, (sizes, strides, dtype)) in enumerate(zip(targets, self._layouts, strict=True))
+        ]
+        self.launcher([*addresses, *(tensor.data_ptr() for tensor in written)], inputs)
+        outputs = []
+        for result, target, tensor in zip(self._results, targets, written, strict=True):
+            if target is not None and target is not tensor:
+                target.data.copy_(tensor)
+            if result.is_returned:
+                outputs.append(tensor if target is None else target)
+        return outputs
+
+    def _races(self, place: int, start: int, addresses: list[int]) -> bool:
+        problem = self.plan.problem
+        store = problem.outputs[place]
+        end = start + span(problem.sizes, store.strides) * store.itemsize
+        return any(
+            address < end
+            and start < address + span(problem.sizes, load.strides) * load.itemsize
+            and (address, load.strides, load.itemsize) != (start, store.strides, store.itemsize)
+            for load, address in zip(problem.inputs, addresses, strict=True)
+        )

@@ -1,0 +1,71 @@
+"""Launches one plan on one device."""
+
+import ctypes
+import threading
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from tma_transpose.errors import Unsupported
+from tma_transpose.planning.gpu import Gpu, require_tma
+from tma_transpose.planning.plan import Plan
+from tma_transpose.runtime import driver
+from tma_transpose.runtime.arguments import Arguments
+from tma_transpose.runtime.binaries import binary_of
+
+
+@cache
+def gpu_of(device: torch.device) -> Gpu:
+    if device.type != "cuda" or torch.version.hip:
+        raise Unsupported(f"its tensors are on {device}, not on an NVIDIA GPU")
+    card = torch.cuda.get_device_properties(device)
+    gpu = Gpu(
+        card.name,
+        (card.major, card.minor),
+        card.multi_processor_count,
+        card.shared_memory_per_multiprocessor,
+        card.max_threads_per_multi_processor,
+    )
+    require_tma(gpu)
+    return gpu
+
+
+class Launcher:
+    def __init__(self, plan: Plan, device: torch.device, options: tuple[str, ...] = ()) -> None:
+        binary = binary_of(plan.kernel, plan.gpu, options)
+        self.plan = plan
+        self._device = device.index
+        self._context = driver.primary_context(self._device).value
+        self._function = driver.load_function(binary.cubin, self._device, plan.gpu.shared_bytes_per_block)
+        self._arguments = Arguments(plan, binary.parameters)
+        with driver.on_device(self._device):
+            for place, _, tensor_map in self._arguments.tensor_maps:
+                driver.encode_tensor_map(place, tensor_map)
+        pointers = {operand: pointer for pointer, operand in self._arguments.pointers}
+        self._maps = [(place, pointers[operand]) for place, operand, _ in self._arguments.tensor_maps]
+        self._config = driver.LaunchConfig(plan.grid, (plan.kernel.threads, 1, 1), plan.shared_bytes)
+        self._current = ctypes.c_void_p()
+        self._config_pointer, self._current_pointer = ctypes.byref(self._config), ctypes.byref(self._current)
+        self._cuda = driver.library()
+        self._lock = threading.Lock()  # the arguments are shared, until the driver has copied them
+
+    def __call__(self, addresses: Sequence[int], inputs: Sequence[Any] = ()) -> None:
+        """`addresses` has one for each operand. Scalars are read from `inputs`."""
+        with self._lock:
+            self._arguments.fill(addresses, inputs)
+            self._config.stream = torch._C._cuda_getCurrentRawStream(self._device)
+            self._cuda.cuCtxGetCurrent(self._current_pointer)
+            if self._current.value == self._context:
+                self._launch()
+            else:
+                with driver.on_device(self._device):
+                    self._launch()
+
+    def _launch(self) -> None:
+        for place, pointer in self._maps:
+            if status := self._cuda.cuTensorMapReplaceAddress(place, pointer):
+                raise driver.failure("cuTensorMapReplaceAddress", status)
+        if status := self._cuda.cuLaunchKernelEx(self._config_pointer, self._function, self._arguments.table, None):
+            raise driver.failure("cuLaunchKernelEx", status)
