@@ -101,10 +101,11 @@ def shared_barrier(code: str, kernel: TileKernel, buffers: Mapping[str, int]) ->
     return code[:start] + "".join(kept) + "}\n"
 
 
-def barrier_fence(prelude: str) -> str:
-    """TMA has to see a barrier's initial state, and nvFuser's runtime has no fence for that."""
-    fence = '__device__ inline void fenceInit() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }\n'
-    return _replace("barrier_fence", prelude, "} // namespace mbarrier\n", f"{fence}}} // namespace mbarrier\n")
+def barrier_runtime(prelude: str) -> str:
+    """Add the fence that shows TMA a new barrier, and keep an arrival's unused state out of local memory."""
+    fence = '__device__ inline void fenceInit() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }'
+    prelude = _replace("barrier_runtime", prelude, "} // namespace mbarrier", f"{fence}\n}} // namespace mbarrier")
+    return _replace("barrier_runtime", prelude, "tx_count) {\n  volatile uint64_t", "tx_count) {\n  uint64_t")
 
 
 def cache_policy(prelude: str, policy: str) -> str:

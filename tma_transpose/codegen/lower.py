@@ -28,7 +28,7 @@ def tile_source(kernel: TileKernel) -> Source:
     prelude, code, epilogue = lowered["source"].partition(lowered["kernel"])
     prelude, code = edits.float_clamp(prelude), edits.entry_point(code, kernel.threads)
     if buffers:
-        prelude = edits.cache_policy(edits.barrier_fence(prelude), kernel.cache_policy)
+        prelude = edits.cache_policy(edits.barrier_runtime(prelude), kernel.cache_policy)
         code = edits.shared_barrier(edits.planned_arena(code, kernel, buffers), kernel, buffers)
     if edits.reads_before_wait(code):
         raise ValidationError("the kernel reads a tile before it waits for the load")

@@ -74,6 +74,9 @@ def _define(kernel: TileKernel, scheduled: Scheduled) -> dict[str, Move]:
             buffer.set_memory_type(nv.MemoryType.shared)
             scheduled.buffers[operand] = buffer
             accessors[ir.name(buffer)] = move
+        elif not move.is_output:
+            # By default a load is marked evict-first, which would drop a bias, or a line's other half, too early.
+            accessors[ir.name(tensor.cache_after(nv.LoadStoreOpType.set, nv.CacheOp.all_levels))] = move
         _declare_layout(kernel, tensor, move)
     return accessors
 

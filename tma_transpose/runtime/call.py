@@ -26,7 +26,7 @@ class Call:
         self.launcher = launch.Launcher(self.plan, device, options)
         self.device = device
         self._results = analysis.results
-        self._layouts = [(r.tensor.sizes, r.tensor.strides, getattr(torch, r.tensor.dtype)) for r in self._results]
+        self.layouts = [(r.tensor.sizes, r.tensor.strides, getattr(torch, r.tensor.dtype)) for r in self._results]
         self._sources = [operand.position for operand in self.plan.problem.inputs]
         self._is_in_place = any(result.overwrites is not None for result in self._results)
 
@@ -35,7 +35,7 @@ class Call:
         if self._is_in_place:
             return self._run_in_place(inputs, addresses)
         outputs = []
-        for sizes, strides, dtype in self._layouts:
+        for sizes, strides, dtype in self.layouts:
             outputs.append(output := torch.empty_strided(sizes, strides, dtype=dtype, device=self.device))
             addresses.append(output.data_ptr())
         self.launcher(addresses, inputs)
@@ -48,7 +48,7 @@ class Call:
             torch.empty_strided(sizes, strides, dtype=dtype, device=self.device)
             if target is None or self._races(place, target.data_ptr(), addresses)
             else target
-            for place, (target, (sizes, strides, dtype)) in enumerate(zip(targets, self._layouts, strict=True))
+            for place, (target, (sizes, strides, dtype)) in enumerate(zip(targets, self.layouts, strict=True))
         ]
         self.launcher([*addresses, *(tensor.data_ptr() for tensor in written)], inputs)
         outputs = []

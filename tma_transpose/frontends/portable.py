@@ -1,0 +1,62 @@
+"""Decides when the torch functions leave a call to PyTorch, so that a model runs anywhere."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from tma_transpose.codegen.stack import find_stack
+from tma_transpose.errors import SetupError, Unsupported
+from tma_transpose.runtime import launch
+from tma_transpose.runtime.call import Call
+
+logger = logging.getLogger("tma_transpose")
+
+
+@cache
+def has_kernels(device: torch.device) -> bool:
+    try:
+        launch.gpu_of(device)
+        find_stack()
+    except Unsupported as refusal:
+        logger.info("PyTorch runs this call: %s", refusal)
+    except SetupError as error:
+        warn_once(str(error))
+    else:
+        return True
+    return False
+
+
+def call_or_none(device: torch.device, build: Callable[[], Call]) -> Call | None:
+    try:
+        return build() if has_kernels(device) else None
+    except Unsupported as refusal:
+        logger.info("PyTorch runs this call: %s", refusal)
+    except SetupError as error:
+        warn_once(str(error))
+    return None
+
+
+@cache
+def warn_once(cause: str) -> None:
+    warnings.warn(f"tma_transpose uses PyTorch's own kernels: {cause}", stacklevel=2)
+
+
+def is_observed() -> bool:
+    """Whether a tracer, a mode or a transform is watching, which a direct launch would bypass."""
+    return bool(
+        torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or torch._C._len_torch_function_stack()
+    ) or is_transformed()
+
+
+def is_transformed() -> bool:
+    """Under torch.func or forward-mode gradients, for which a custom op has no rules."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # importing it takes most of a second
+    return module is not None and isinstance(tensor, module.DTensor)

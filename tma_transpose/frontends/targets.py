@@ -1,0 +1,18 @@
+"""`explain` and `tune` take a FusionDefinition or a function alike."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tma_transpose.frontends.fuse import Fused, analyze_function
+from tma_transpose.planning.analysis import Analysis
+
+
+def analyze_target(target: Any, inputs: Sequence[Any]) -> tuple[Analysis, list[Any]]:
+    """The analysis, and the arguments of its kernel."""
+    if callable(target):
+        return analyze_function(target.fn if isinstance(target, Fused) else target, inputs)
+    if not hasattr(target, "fusion"):
+        raise TypeError(f"expected a FusionDefinition or a function, and got a {type(target).__name__}")
+    from tma_transpose.frontends.scheduled import ScheduledFusion  # loads nvFuser
+
+    return ScheduledFusion(target).analyze(inputs)
