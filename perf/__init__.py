@@ -1,0 +1,1 @@
+"""Workloads, peers, the benchmark, the parameter sweep and `tune`."""

@@ -1,0 +1,105 @@
+"""What to measure: the shipped workloads, a user's file of them, or random ones."""
+
+import csv
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import torch
+
+from tma_transpose.perf.operations import OPERATIONS
+
+SHIPPED = Path(__file__).with_name("workloads.csv")
+REQUIRED_COLUMNS = ("dtype", "shape", "dims")
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    group: str
+    op: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    dims: tuple[int, ...]
+
+    @property
+    def columns(self) -> dict[str, str]:
+        shape, dims = (" ".join(map(str, numbers)) for numbers in (self.shape, self.dims))
+        dtype = str(self.dtype).removeprefix("torch.")
+        return {"name": self.name, "group": self.group, "op": self.op, "dtype": dtype, "shape": shape, "dims": dims}
+
+    def inputs(self, device: str) -> list[torch.Tensor]:
+        return OPERATIONS[self.op].inputs(self.shape, self.dims, self.dtype, device)
+
+
+def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = "", group: str = "") -> Workload:
+    """With no `dims`, the last two axes are swapped."""
+    sizes, op = _integers("shape", shape), op or "copy"
+    if not sizes or min(sizes) < 1:
+        raise ValueError(f"shape {shape!r} needs one or more sizes, each at least 1")
+    axes = list(range(len(sizes)))
+    order = tuple(dim + len(sizes) * (dim < 0) for dim in _integers("dims", dims)) or (*axes[:-2], *axes[:-3:-1])
+    if sorted(order) != axes:
+        raise ValueError(f"dims {dims!r} must name each of the {len(sizes)} axes of shape {shape!r} once")
+    if not isinstance(element := vars(torch).get(dtype.removeprefix("torch.")), torch.dtype):
+        raise ValueError(f"dtype {dtype!r} is not one of torch's, such as bfloat16 or float32")
+    if op not in OPERATIONS:
+        raise ValueError(f"op {op!r} is not one of {', '.join(OPERATIONS)}")
+    if op != "copy" and (not element.is_floating_point or element.itemsize == 1):
+        raise ValueError(f"op {op!r} needs float16, bfloat16, float32 or float64, not {dtype}")
+    name = name or f"{op}_{dtype.removeprefix('torch.')}_{'x'.join(map(str, sizes))}"
+    return Workload(name, group or "own", op, element, sizes, order)
+
+
+def read_workloads(path: Path = SHIPPED) -> list[Workload]:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            reader = csv.reader(file, strict=True)
+            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise ValueError(f"{path} is not a UTF-8 CSV file ({error}). Save it as 'CSV UTF-8'.") from error
+    header = [cell.lower() for cell in rows[0][1]] if rows else []
+    if missing := [column for column in REQUIRED_COLUMNS if column not in header]:
+        raise ValueError(
+            f"{path} has no column {', '.join(missing)}. Its first line must name the columns, with commas "
+            f"between them, and it has {header}."
+        )
+    if repeated := [column for column in header if column and header.count(column) > 1]:
+        raise ValueError(f"{path} has two columns named {repeated[0]}")
+    if len(rows) == 1:
+        raise ValueError(f"{path} has no workloads below its header")
+    return [_read_row(f"{path}, line {line}", header, cells) for line, cells in rows[1:]]
+
+
+def random_workloads(count: int, seed: int = 0) -> Iterator[Workload]:
+    """Copies that move 1 MB to 1 GB, of rank 2 to 5. About half of the sizes are round, as in real models."""
+    generator = random.Random(seed)
+    while count:
+        dtype = generator.choice(["float8_e4m3fn", "bfloat16", "float16", "float32", "float64"])
+        elements = 10 ** generator.uniform(6, 9) / (2 * getattr(torch, dtype).itemsize)
+        weights = [generator.uniform(0.1, 1) for _ in range(generator.randint(2, 5))]
+        sizes = [max(round(elements ** (weight / sum(weights))), 2) for weight in weights]
+        sizes = [size // 16 * 16 if size > 16 and generator.random() < 0.5 else size for size in sizes]
+        dims = generator.sample(range(len(sizes)), len(sizes))
+        if dims != sorted(dims) and 1e6 <= 2 * prod(sizes) * getattr(torch, dtype).itemsize <= 1e9:
+            count -= 1
+            yield parse_workload(" ".join(map(str, sizes)), " ".join(map(str, dims)), dtype, group="random")
+
+
+def _read_row(place: str, header: list[str], cells: list[str]) -> Workload:
+    if any(cells[len(header) :]) or len(cells) <= max(map(header.index, REQUIRED_COLUMNS)):
+        raise ValueError(f"{place} has {len(cells)} cells for {len(header)} columns. Put spaces between sizes.")
+    row = dict(zip(header, cells, strict=False))
+    try:
+        return parse_workload(**{key: row.get(key, "") for key in (*REQUIRED_COLUMNS, "op", "name", "group")})
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from error
+
+
+def _integers(what: str, text: str) -> tuple[int, ...]:
+    try:
+        return tuple(map(int, text.replace(",", " ").split()))
+    except ValueError as error:
+        raise ValueError(f"{what} {text!r} must be integers, with commas or spaces between them") from error
