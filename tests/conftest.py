@@ -1,0 +1,88 @@
+from collections import Counter
+
+import pytest
+import torch
+from emulator import EmulatedLauncher
+
+import tma_transpose as tt
+from tma_transpose.frontends import cast, permute, portable
+from tma_transpose.planning.gpu import H100
+from tma_transpose.runtime import launch
+from tma_transpose.runtime.launch import Launcher
+
+pytest.register_assert_rewrite("support")
+HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, where there is no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not HAS_GPU:
+        raise pytest.UsageError("--require-gpu: there is no GPU with TMA")
+    torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU with TMA")
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def fresh_frontends():
+    caches = (permute._planned, cast._planned, portable.has_kernels, portable.warn_once)
+    for cached in caches:
+        cached.cache_clear()
+    yield
+    for cached in caches:
+        cached.cache_clear()
+
+
+@pytest.fixture
+def emulated(monkeypatch, fresh_frontends):
+    """CPU tensors are planned for an H100, and their kernels run in the emulator."""
+    monkeypatch.setattr(launch, "gpu_of", lambda device: H100)
+    monkeypatch.setattr(launch, "Launcher", EmulatedLauncher)
+    return "cpu"
+
+
+@pytest.fixture(params=["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.getfixturevalue("emulated") if request.param == "emulator" else "cuda"
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The plan of every launch of our kernels. A test that passes through a fallback finds it empty."""
+    plans = []
+
+    def spy_on(launcher):
+        real = launcher.__call__
+
+        def call(self, *arguments):
+            plans.append(self.plan)
+            real(self, *arguments)
+
+        monkeypatch.setattr(launcher, "__call__", call)
+
+    spy_on(EmulatedLauncher)
+    spy_on(Launcher)
+    return plans
+
+
+@pytest.fixture
+def flag():
+    """`execute` with the option on."""
+    tt.install()
+    yield lambda fd, *inputs: fd.execute(inputs, _enable_options=["tma_transpose"])
+    tt.uninstall()
+
+
+def pytest_terminal_summary(terminalreporter):
+    reports = terminalreporter.getreports("passed")
+    counts = sum((Counter(found) for report in reports for name, found in report.user_properties if name == "generated"), Counter())
+    if counts:
+        ours = counts.total() - counts["declined"]
+        terminalreporter.write_line(f"generated GPU cases: {counts.total()}, of which {ours} on our kernels: {dict(counts)}")

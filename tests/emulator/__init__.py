@@ -1,0 +1,77 @@
+"""Runs a plan's generated source on the CPU, with the arguments that the real launcher packs."""
+
+import ctypes
+import functools
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tma_transpose.planning.problem import span
+from tma_transpose.planning.source import KERNEL_NAME
+from tma_transpose.planning.tile_kernel import TileKernel
+from tma_transpose.runtime.arguments import Arguments
+from tma_transpose.runtime.binaries import source_of
+
+FAULTS = ["deadlock", "out of bounds", "misaligned", "shared overrun", "unfenced store"]
+
+
+class EmulatorFault(AssertionError):
+    pass
+
+
+class TensorMap(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("strides", ctypes.c_long * 5),
+        ("sizes", ctypes.c_int * 5),
+        ("box", ctypes.c_int * 5),
+        *((name, ctypes.c_int) for name in ("rank", "itemsize", "swizzle")),
+    )
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        ("grid", ctypes.c_uint * 3),
+        *((name, ctypes.c_uint) for name in ("threads", "shared_bytes", "range_count")),
+        *((name, ctypes.c_void_p) for name in ("ranges", "arguments")),
+    )
+
+
+@functools.cache
+def build(kernel, edit=None):
+    source = source_of(kernel)
+    code = source.kernel
+    if isinstance(kernel, TileKernel):
+        index = "long" if kernel.wide_indices else "int"
+        code = f'using nvfuser_index_t = {index};\n#include "nvfuser.h"\n' + code[code.index('extern "C"') :]
+    else:
+        code = '#include "copies.h"\n' + code
+    code = (edit(code) if edit else code) + f"\nvoid enterKernel() {{ callKernel({KERNEL_NAME}); }}\n"
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["g++", "-std=c++17", "-w", "-fpermissive", "-shared", "-fPIC", "-fno-gnu-unique", "-Wl,-Bsymbolic"]
+        command += [f"-I{Path(__file__).parent}", "-xc++", "-", "-o", f"{folder}/kernel.so"]
+        subprocess.run(command, input=code.encode(), check=True)
+        return ctypes.CDLL(f"{folder}/kernel.so"), source.parameters
+
+
+class EmulatedLauncher:
+    """Stands where runtime.launch.Launcher does. `edit` breaks the source, for tests of the emulator itself."""
+
+    def __init__(self, plan, device=None, options=(), edit=None):
+        self.plan = plan
+        self._library, parameters = build(plan.kernel, edit)
+        self._arguments = Arguments(plan, parameters)
+
+    def __call__(self, addresses, inputs=()):
+        plan, problem = self.plan, self.plan.problem
+        self._arguments.fill(addresses, inputs)
+        for place, operand, m in self._arguments.tensor_maps:
+            encoded = TensorMap(addresses[operand], m.strides, m.sizes, m.box, len(m.sizes), m.itemsize, m.swizzle)
+            ctypes.memmove(place, ctypes.byref(encoded), ctypes.sizeof(encoded))
+        ranges = (ctypes.c_void_p * (2 * len(addresses)))()
+        for place, (operand, address) in enumerate(zip(problem.operands, addresses, strict=True)):
+            ranges[2 * place : 2 * place + 2] = address, address + span(problem.sizes, operand.strides) * operand.itemsize
+        pointers = map(ctypes.addressof, (ranges, self._arguments.table))
+        launch = Launch(plan.grid, plan.kernel.threads, plan.shared_bytes, len(addresses), *pointers)
+        if faults := self._library.emulate(ctypes.byref(launch)):
+            raise EmulatorFault([name for bit, name in enumerate(FAULTS) if faults >> bit & 1], plan.params)

@@ -1,0 +1,117 @@
+"""What the tests share: definitions, data and comparisons."""
+
+import subprocess
+import sys
+from functools import reduce
+from pathlib import Path
+
+import torch
+
+from tma_transpose.codegen.native import NVFUSER_DTYPES, nv
+from tma_transpose.frontends.targets import analyze_target
+from tma_transpose.planner import make_plan
+from tma_transpose.planning.gpu import H100
+from tma_transpose.planning.params import TransposeParams
+from tma_transpose.planning.problem import dense_strides, span
+from tma_transpose.runtime.signature import dtype_name
+
+ROOT = Path(__file__).parent.parent
+ops = nv.ops
+FP8 = torch.float8_e4m3fn
+ONE_OF_EACH_SIZE = [FP8, torch.bfloat16, torch.float32, torch.float64]
+SETTINGS = {
+    name: {"is_output_smem_transpose": name[0] == "T", "use_tma_load": name[1] == "T", "use_tma_store": name[2] == "T"}
+    for name in ("FTF", "FTT", "TTT", "TFT")
+}
+
+
+def nv_dtype(dtype):
+    return NVFUSER_DTYPES[dtype_name(dtype)]
+
+
+def define(body, *inputs):
+    """A fusion with symbolic sizes and any strides. `body` returns outputs, or (output, input to overwrite) pairs."""
+    with nv.FusionDefinition() as fd:
+        values = [
+            fd.define_tensor([1 if size == 1 else -1 for size in x.shape], False, nv_dtype(x.dtype))
+            if isinstance(x, torch.Tensor)
+            else fd.define_scalar(None, {float: nv.DataType.Double, int: nv.DataType.Int, bool: nv.DataType.Bool}[type(x)])
+            for x in inputs
+        ]
+        results = body(*values)
+        for result in results if isinstance(results, list) else [results]:
+            fd.add_output(*result if isinstance(result, tuple) else [result])
+    return fd
+
+
+def dense(x):
+    return ops.stride_order(x, list(range(x.ndim))[::-1])
+
+
+def P(x, dims=None):
+    """A contiguous permutation; of the last two axes by default."""
+    return dense(ops.permute(x, list(dims or [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])))
+
+
+def summed(n_inputs, n_outputs, shape=(1024, 1024), dtype=torch.float32):
+    """A definition and its meta inputs."""
+
+    def body(*tensors):
+        total = reduce(ops.add, tensors)
+        return [P(ops.cast(ops.add(total, place) if place else total, nv_dtype(dtype))) for place in range(n_outputs)]
+
+    inputs = [meta(*shape, dtype=dtype) for _ in range(n_inputs)]
+    return define(body, *inputs), inputs
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def plan_of(target, inputs, gpu=H100, **params):
+    return make_plan(analyze_target(target, inputs)[0].problem, gpu, TransposeParams(**params))
+
+
+def random_bits(shape, dtype, device):
+    """Every pattern, NaNs included."""
+    *outer, inner = shape or [1]
+    raw = torch.randint(2 if dtype == torch.bool else 256, (*outer, inner * dtype.itemsize), dtype=torch.uint8, device=device)
+    return raw.view(dtype).view(shape) if raw.numel() else torch.empty(shape, dtype=dtype, device=device)
+
+
+def bits(x):
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x).view(-1).view(torch.uint8)
+
+
+def assert_identical(found, expected):
+    """Bits, shape, dtype, and the strides of all axes longer than 1."""
+    assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
+    if found.numel():
+        pairs = zip(found.shape, found.stride(), expected.stride(), strict=True)
+        assert all(size == 1 or a == b for size, a, b in pairs), (found.stride(), expected.stride())
+        wrong = int((bits(found) != bits(expected)).sum())
+        assert wrong == 0
+
+
+class Guarded:
+    """A tensor amid poison: before it, after it, and in its gaps."""
+
+    POISON, MARGIN = 0xA5, 512
+
+    def __init__(self, shape, dtype, device, strides=None, offset=0):
+        self.layout = shape, strides or dense_strides(shape), self.MARGIN + offset
+        length = (span(*self.layout[:2]) + 2 * self.MARGIN + offset) * dtype.itemsize
+        self.memory = torch.full((length,), self.POISON, dtype=torch.uint8, device=device)
+        self.tensor = self.memory.view(dtype).as_strided(*self.layout)
+
+    def assert_surroundings_untouched(self):
+        (shape, strides, offset), size, left = self.layout, self.tensor.itemsize, self.memory.clone()
+        left.as_strided((*shape, size), (*(stride * size for stride in strides), 1), offset * size).fill_(self.POISON)
+        assert bool((left == self.POISON).all())
+
+
+def run_python(code, **options):
+    """In a new process. Returns what it printed."""
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

@@ -1,0 +1,62 @@
+"""Generated inputs. Every output lies amid poison, which has to survive."""
+
+import os
+from collections import Counter
+
+import pytest
+from cases import check_case, copies, fusions, plan_case
+from hypothesis import HealthCheck, Phase, given, seed, settings
+
+from tma_transpose.errors import Unsupported
+from tma_transpose.planning.gpu import KNOWN_GPUS
+from tma_transpose.runtime.binaries import binary_of
+from tma_transpose.validators import validate
+
+KINDS = {"copies": copies, "fusions": fusions}
+GPU_SEEDS, GPU_CASES_PER_SEED = 16, 70  # for each kind: 2,240 in all
+FIRST_SEED = int(os.environ.get("TMA_TRANSPOSE_TEST_SEED", "0"))
+
+
+def for_all(strategy, count, number, check):
+    options = settings(
+        max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
+    )
+    seed(FIRST_SEED + number)(options(given(strategy)(check)))()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_planning_ends_in_a_valid_plan_or_a_reason(kind):
+    outcomes = Counter()
+
+    def check(case):
+        try:
+            problem = case.prepare("meta")[0].problem
+        except Unsupported as refusal:
+            assert "is a view" in str(refusal) or "not a transpose" in str(refusal)
+            return
+        for gpu in KNOWN_GPUS.values():
+            validate(plan := plan_case(case, problem, gpu))
+        outcomes[plan.params.method] += 1
+        if outcomes.total() % 40 == 0:
+            assert binary_of(plan.kernel, plan.gpu).cubin.startswith(b"\x7fELF")
+
+    for_all(KINDS[kind](2**33), 300, 0, check)
+    assert outcomes["tma"] > 10 and outcomes["registers"] > 10
+
+
+@pytest.mark.parametrize("number", range(2))
+@pytest.mark.parametrize("kind", KINDS)
+def test_values_in_the_emulator(kind, number, emulated):
+    plans = []
+    for_all(KINDS[kind](60_000), 30, number, lambda case: plans.append(check_case(case, emulated)))
+    assert sum(plan is not None for plan in plans) >= 15
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("number", range(GPU_SEEDS))
+@pytest.mark.parametrize("kind", KINDS)
+def test_values_on_the_gpu(kind, number, record_property):
+    plans = []
+    for_all(KINDS[kind](2_000_000), GPU_CASES_PER_SEED, number, lambda case: plans.append(check_case(case, "cuda")))
+    record_property("generated", dict(Counter(plan.params.method if plan else "declined" for plan in plans)))
+    assert sum(plan is not None for plan in plans) >= GPU_CASES_PER_SEED // 2
