@@ -57,7 +57,9 @@ class Trials:
             ]
             self._sets.append((inputs, outputs))
         self._copies = copy_replays(problem.moved_bytes)
-        self.expected = [output.clone() for output in self._launch(Call(analysis, self._device).launcher, *self._sets[0])]
+        self.expected = [
+            output.clone() for output in self._launch(Call(analysis, self._device).launcher, *self._sets[0])
+        ]
 
     def measure(self, plans: Sequence[Plan]) -> tuple[list[float], float]:
         """Seconds for each plan, and for a copy. Each must first give the same bits as the heuristic's plan."""

@@ -59,7 +59,9 @@ def shapes(draw, max_elements):
 @st.composite
 def layouts(draw, shape, dtypes, inner, may_broadcast=True):
     """Mostly plain and aligned, since each oddity alone takes an operand off TMA."""
-    oddities = draw(st.sampled_from([""] * 6 + ["gaps", "gaps", "offset", "step", "expanded", "broadcast", "gaps offset"]))
+    oddities = draw(
+        st.sampled_from([""] * 6 + ["gaps", "gaps", "offset", "step", "expanded", "broadcast", "gaps offset"])
+    )
     order = draw(st.permutations([axis for axis in range(len(shape)) if axis != inner]))
     sizes, strides, stride = list(shape), [0] * len(shape), 2 if "step" in oddities else 1
     for axis in (inner, *order):
@@ -122,7 +124,12 @@ class Fusion:
             for value, dtype, dims in self.outputs
         ]
         tensors = (result.tensor for result in analysis.results)
-        return analysis, arguments, [Guarded(t.sizes, getattr(torch, t.dtype), device, t.strides) for t in tensors], expected
+        return (
+            analysis,
+            arguments,
+            [Guarded(t.sizes, getattr(torch, t.dtype), device, t.strides) for t in tensors],
+            expected,
+        )
 
     def _in_nvfuser(self, *inputs):
         values = [ops.cast(x, nv_dtype(torch.float32)) if x.is_tensor() else x for x in inputs]
@@ -187,4 +194,6 @@ def check_case(case, device):
 
 
 def _small_integers(shape, dtype, device):
-    return torch.randint(0 if dtype == torch.bool else -15, 2 if dtype == torch.bool else 16, shape, device=device).to(dtype)
+    return torch.randint(0 if dtype == torch.bool else -15, 2 if dtype == torch.bool else 16, shape, device=device).to(
+        dtype
+    )

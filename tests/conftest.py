@@ -82,7 +82,12 @@ def flag():
 
 def pytest_terminal_summary(terminalreporter):
     reports = terminalreporter.getreports("passed")
-    counts = sum((Counter(found) for report in reports for name, found in report.user_properties if name == "generated"), Counter())
+    counts = sum(
+        (Counter(found) for report in reports for name, found in report.user_properties if name == "generated"),
+        Counter(),
+    )
     if counts:
         ours = counts.total() - counts["declined"]
-        terminalreporter.write_line(f"generated GPU cases: {counts.total()}, of which {ours} on our kernels: {dict(counts)}")
+        terminalreporter.write_line(
+            f"generated GPU cases: {counts.total()}, of which {ours} on our kernels: {dict(counts)}"
+        )

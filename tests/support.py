@@ -35,7 +35,9 @@ def define(body, *inputs):
         values = [
             fd.define_tensor([1 if size == 1 else -1 for size in x.shape], False, nv_dtype(x.dtype))
             if isinstance(x, torch.Tensor)
-            else fd.define_scalar(None, {float: nv.DataType.Double, int: nv.DataType.Int, bool: nv.DataType.Bool}[type(x)])
+            else fd.define_scalar(
+                None, {float: nv.DataType.Double, int: nv.DataType.Int, bool: nv.DataType.Bool}[type(x)]
+            )
             for x in inputs
         ]
         results = body(*values)
@@ -75,7 +77,9 @@ def plan_of(target, inputs, gpu=H100, **params):
 def random_bits(shape, dtype, device):
     """Every pattern, NaNs included."""
     *outer, inner = shape or [1]
-    raw = torch.randint(2 if dtype == torch.bool else 256, (*outer, inner * dtype.itemsize), dtype=torch.uint8, device=device)
+    raw = torch.randint(
+        2 if dtype == torch.bool else 256, (*outer, inner * dtype.itemsize), dtype=torch.uint8, device=device
+    )
     return raw.view(dtype).view(shape) if raw.numel() else torch.empty(shape, dtype=dtype, device=device)
 
 

@@ -19,7 +19,11 @@ FIRST_SEED = int(os.environ.get("TMA_TRANSPOSE_TEST_SEED", "0"))
 
 def for_all(strategy, count, number, check):
     options = settings(
-        max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
+        max_examples=count,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
     )
     seed(FIRST_SEED + number)(options(given(strategy)(check)))()
 

@@ -108,7 +108,9 @@ def _choose_sides(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transp
         params = params.filled(is_output_smem_transpose=True)
     elif params.use_tma_store is False:
         params = params.filled(is_output_smem_transpose=False)
-    params = params.filled(is_output_smem_transpose=[*_workable_modes(problem, gpu), is_output_smem_transpose(problem)][0])
+    params = params.filled(
+        is_output_smem_transpose=[*_workable_modes(problem, gpu), is_output_smem_transpose(problem)][0]
+    )
     tiled = arranged(problem, params)
     can_load = any(tma_obstacle(tiled, operand, gpu) is None for operand in tiled.inputs)
     mode = params.is_output_smem_transpose

@@ -70,7 +70,10 @@ class EmulatedLauncher:
             ctypes.memmove(place, ctypes.byref(encoded), ctypes.sizeof(encoded))
         ranges = (ctypes.c_void_p * (2 * len(addresses)))()
         for place, (operand, address) in enumerate(zip(problem.operands, addresses, strict=True)):
-            ranges[2 * place : 2 * place + 2] = address, address + span(problem.sizes, operand.strides) * operand.itemsize
+            ranges[2 * place : 2 * place + 2] = (
+                address,
+                address + span(problem.sizes, operand.strides) * operand.itemsize,
+            )
         pointers = map(ctypes.addressof, (ranges, self._arguments.table))
         launch = Launch(plan.grid, plan.kernel.threads, plan.shared_bytes, len(addresses), *pointers)
         if faults := self._library.emulate(ctypes.byref(launch)):

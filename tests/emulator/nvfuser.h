@@ -95,7 +95,8 @@ template <class T> struct complex {
 #define POS_INFINITY INFINITY
 #define NEG_INFINITY -INFINITY
 static long ceilDiv(long a, long b) { return (a + b - 1) / b; }
-static int __to_int32(long x) { return x; }
+#define CONVERT(name, To) template <class From> To __to_##name(From x) { return To(x); }
+CONVERT(bool, bool) CONVERT(int32, int) CONVERT(int64, long) CONVERT(float, float) CONVERT(double, double)
 template <class A, class B> auto min(A a, B b) { return min<decltype(a + b)>(a, b); }
 template <class A, class B> auto max(A a, B b) { return max<decltype(a + b)>(a, b); }
 template <class A, class B> auto where(bool condition, A a, B b) { return condition ? a : b; }

@@ -35,7 +35,9 @@ def analyze(graph: Graph, arguments: Sequence[Argument], strides: Sequence[tuple
         values[operation.result] = _evaluate(expressions, operation, values, numbers)
 
     stored = [values[output.name] for output in graph.outputs]
-    layouts = strides or [dense_strides(v.shape, o) for v, o in zip(stored, output_orders(graph, arguments), strict=True)]
+    layouts = strides or [
+        dense_strides(v.shape, o) for v, o in zip(stored, output_orders(graph, arguments), strict=True)
+    ]
     results = []
     for output, value, layout in zip(graph.outputs, stored, layouts, strict=True):
         tensor = TensorInfo(value.shape, layout, output.dtype)
@@ -53,7 +55,9 @@ def analyze(graph: Graph, arguments: Sequence[Argument], strides: Sequence[tuple
     return Analysis(problem, tuple(results))
 
 
-def _bind(expressions: Expressions, position: int, declared: Input, argument: Argument, numbers: dict[str, Any]) -> Value:
+def _bind(
+    expressions: Expressions, position: int, declared: Input, argument: Argument, numbers: dict[str, Any]
+) -> Value:
     if not declared.is_tensor:
         if not isinstance(argument, SCALAR_KINDS.get(declared.dtype.rstrip(digits), Real)):
             raise InputMismatch(f"input {position} is declared as a {declared.dtype} scalar, and got {argument!r}")

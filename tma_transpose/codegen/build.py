@@ -56,7 +56,13 @@ def _compile(stack: Stack, folder: Path) -> None:
             "Install g++ 12 or later (apt install g++), or name a compiler in CXX."
         )
     includes = [f"-I{path}" for path in _include_folders(stack)]
-    links = [f"-L{stack.nvfuser_folder}/lib", "-lnvfuser_codegen", f"-L{stack.torch_folder}/lib", "-lc10", "-ltorch_cpu"]
+    links = [
+        f"-L{stack.nvfuser_folder}/lib",
+        "-lnvfuser_codegen",
+        f"-L{stack.torch_folder}/lib",
+        "-lc10",
+        "-ltorch_cpu",
+    ]
     print("tma_transpose: building the nvFuser patches. This happens once and takes about a minute.", file=sys.stderr)
     for name in LIBRARIES:
         command = [*compiler, "-shared", "-fPIC", "-O1", "-std=c++20", "-DNDEBUG", "-w", *includes]

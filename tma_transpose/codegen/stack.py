@@ -14,9 +14,7 @@ from tma_transpose.errors import SetupError
 NVFUSER_VERSION = "0.2.36.dev20260301"
 NVFUSER_WHEELS = ("nvfuser-cu130-torch210", "nvfuser-cu128-torch210", "nvfuser-cu126-torch210")
 TORCH_SERIES = ("2.10", "2.11")
-REMEDY = (
-    f"On x86-64 Linux with Python 3.12, run: pip install torch==2.11.0 {NVFUSER_WHEELS[0]}=={NVFUSER_VERSION}"
-)
+REMEDY = f"On x86-64 Linux with Python 3.12, run: pip install torch==2.11.0 {NVFUSER_WHEELS[0]}=={NVFUSER_VERSION}"
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,9 @@ def cast_transpose(x: Tensor, dtype: torch.dtype, scale: Tensor | float | None =
 
 
 def _is_bare(x: Tensor | None) -> bool:
-    return x is None or (type(x) in PLAIN_TYPES and not is_lazy(x) and not (x.requires_grad and torch.is_grad_enabled()))
+    return x is None or (
+        type(x) in PLAIN_TYPES and not is_lazy(x) and not (x.requires_grad and torch.is_grad_enabled())
+    )
 
 
 def _check_scale(x: Tensor, scale: Tensor) -> None:

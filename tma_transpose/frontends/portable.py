@@ -47,9 +47,10 @@ def warn_once(cause: str) -> None:
 
 def is_observed() -> bool:
     """Whether a tracer, a mode or a transform is watching, which a direct launch would bypass."""
-    return bool(
-        torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or torch._C._len_torch_function_stack()
-    ) or is_transformed()
+    return (
+        bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or torch._C._len_torch_function_stack())
+        or is_transformed()
+    )
 
 
 def is_transformed() -> bool:

@@ -40,7 +40,9 @@ class Translation:
     def __init__(self, nodes: Mapping[int, "Node"], outputs: Sequence[Tensor]) -> None:
         self.recipe, self.arguments = Recipe(), list[Any]()
         used = _beneath(nodes, outputs)
-        devices = {node.tensor.device for node in used if node.op is None and (node.tensor.dim() or node.tensor.is_cuda)}
+        devices = {
+            node.tensor.device for node in used if node.op is None and (node.tensor.dim() or node.tensor.is_cuda)
+        }
         if len(devices) != 1 or any(output.device not in devices for output in outputs):
             raise Unsupported("its tensors are not all on one device")
         self.device = devices.pop()
@@ -115,7 +117,9 @@ class Translation:
             return Value(self.recipe.broadcast(step, tuple(argument.shape), tuple(node.tensor.shape)))
 
         def apply(op: str, *operands: Any) -> Value:
-            if not any(isinstance(x, Value) for x in operands) or (op == "where" and not isinstance(operands[0], Value)):
+            if not any(isinstance(x, Value) for x in operands) or (
+                op == "where" and not isinstance(operands[0], Value)
+            ):
                 raise Unsupported(f"`{name}` has a constant where it needs a tensor")
             steps = [x.step if isinstance(x, Value) else self._scalar(x, working) for x in operands]
             return Value(self.recipe.apply(op, *steps))

@@ -109,7 +109,9 @@ def _spanning_outputs(problem: Problem, moves: list[Move]) -> tuple[Move, ...]:
 
 def _check_sub_tile(problem: Problem, chunk: int, width: int) -> None:
     # nvFuser tests only one end of a vector against the bounds, so a sub-tile must not straddle them.
-    for name, value, size in zip(("sub_tile_width", "elements_per_chunk"), (width, chunk), problem.sizes[-2:], strict=True):
+    for name, value, size in zip(
+        ("sub_tile_width", "elements_per_chunk"), (width, chunk), problem.sizes[-2:], strict=True
+    ):
         if not is_power_of_two(value) or size % value:
             raise InvalidParams(
                 f"{name}={value} must be a power of two that divides its axis, of size {size}. "

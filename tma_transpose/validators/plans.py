@@ -17,7 +17,9 @@ def validate(plan: Plan) -> None:
     for operand, tensor_map in zip(plan.problem.operands, plan.tensor_maps, strict=True):
         if tensor_map is not None:
             if not operand.is_tiled:
-                raise ValidationError(f"{operand.name}: it is broadcast, and a TMA box would load zeros for its repeats")
+                raise ValidationError(
+                    f"{operand.name}: it is broadcast, and a TMA box would load zeros for its repeats"
+                )
             check_tensor_map(tensor_map, plan.gpu)
     if isinstance(plan.kernel, RunKernel):
         check_runs(plan.kernel, plan.problem.inputs[0].strides)
