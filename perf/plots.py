@@ -41,7 +41,7 @@ def _heat_maps(table: pd.DataFrame, is_timed: bool) -> Figure | None:
     points = pd.DataFrame([json.loads(point) for point in table["point"]], index=table.index, dtype=object)
     if points.empty:
         return None
-    across, down, *_ = [*points.nunique().sort_values(ascending=False, kind="stable").index, "dtype"]
+    across, down = [*points.nunique().sort_values(ascending=False, kind="stable").index, "dtype"][:2]
     measure, best = ("share_of_copy", "max") if is_timed else ("bank_conflict_ways", "min")
     cases = list(table[points[across].notna()].groupby(IDENTITY, sort=False))[:MAX_HEAT_MAPS]
     columns = min(len(cases), 3)

@@ -67,7 +67,7 @@ class Trials:
         for place, plan in enumerate(plans):
             _, outputs = self._sets[0]
             for output in outputs:
-                output.untyped_storage().fill_(0xFF)
+                _memory(output, torch.uint8).fill_(0xFF)
             replays[place] = Replay(partial(self._launch, Launcher(plan, self._device)), self._sets)
             if not all(map(same_bits, outputs, self.expected)):
                 raise WrongResult(f"{plan.params} and the heuristic's parameters give different values")
@@ -78,9 +78,12 @@ class Trials:
         launcher([x.data_ptr() for x in (*(inputs[place] for place in self._sources), *outputs)], inputs)
         if self._consumer:
             for output in outputs:
-                words = torch.empty(0, dtype=torch.int32, device=self._device).set_(output.untyped_storage())
-                words.neg()
+                _memory(output, torch.int32).neg()
         return outputs
+
+
+def _memory(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=x.device).set_(x.untyped_storage())
 
 
 def _copied(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from math import gcd, prod
 from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.integers import ceil_power_of_two, floor_power_of_two
-from tma_transpose.planning.params import TransposeParams
+from tma_transpose.planning.params import Method, TransposeParams
 from tma_transpose.planning.problem import Operand, Problem
 from tma_transpose.planning.run_plan import runs_obstacle, tile_extents
 from tma_transpose.planning.sides import (
@@ -26,7 +26,7 @@ BYTES_IN_FLIGHT_PER_SM = 48 * 1024
 BLOCKS_PER_SM = 6
 THREADS = 256
 RUN_TILE_BYTES = 16 * 1024
-BULK_RUN_BYTES = 512
+RUNS_MIN_BYTES = 1_000_000
 SWIZZLE_ROWS = 8
 
 TMA_FIELDS = ("is_output_smem_transpose", "use_tma_store", "interleave_rows")
@@ -58,13 +58,14 @@ def choose_params(problem: Problem, gpu: Gpu, given: TransposeParams | None = No
     return _choose_tiles(arranged(problem, params), gpu, params)
 
 
-def _choose_method(problem: Problem, gpu: Gpu, params: TransposeParams) -> str:
+def _choose_method(problem: Problem, gpu: Gpu, params: TransposeParams) -> Method:
     given = params.given().keys()
     if given & {*TMA_FIELDS, "use_tma_load"}:
         return "tma"
     if "whole_sectors" in given:
         return "runs"
-    if runs_obstacle(problem) is None and not given & set(SUB_TILE_FIELDS) and not _fills_tma_tiles(problem, gpu):
+    may_use_runs = runs_obstacle(problem) is None and not given & set(SUB_TILE_FIELDS)
+    if may_use_runs and problem.moved_bytes >= RUNS_MIN_BYTES and not _fills_tma_tiles(problem, gpu):
         return "runs"
     return "tma" if is_transpose(problem) and _workable_modes(problem, gpu) else "registers"
 

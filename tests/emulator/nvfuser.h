@@ -81,6 +81,9 @@ template <class Bits, int E, int M> struct Narrow {
   CAST(bool, name, bool, __##name) CAST(name, float, __##name, float) CAST(name, double, __##name, double) \
   CAST(name, int, __##name, long) CAST(name, int32, __##name, int) CAST(name, bool, __##name, bool)
 NARROW(half, uint16_t, 5, 10) NARROW(bfloat, uint16_t, 8, 7) NARROW(e4m3, uint8_t, 4, 3) NARROW(e5m2, uint8_t, 5, 2)
+#define PACKED(name) \
+  template <int N> void pack_##name(__##name* to, const float* from) { for (int i = 0; i < N; ++i) to[i] = from[i]; }
+PACKED(e4m3) PACKED(e5m2)
 CAST(half, bfloat, __half, __bfloat) CAST(bfloat, half, __bfloat, __half)
 CAST(half, e4m3, __half, __e4m3) CAST(bfloat, e4m3, __bfloat, __e4m3) CAST(half, e5m2, __half, __e5m2) CAST(bfloat, e5m2, __bfloat, __e5m2)
 CAST(e4m3, half, __e4m3, __half) CAST(e4m3, bfloat, __e4m3, __bfloat) CAST(e5m2, half, __e5m2, __half) CAST(e5m2, bfloat, __e5m2, __bfloat)

@@ -21,6 +21,17 @@ PROTOCOL = re.compile(
     r"|cpAsyncBulk(Commit|Wait)Group.*\(\);"
 )
 CONTROL = re.compile(r"(if |for)\(.*\) \{|\}|#pragma unroll.*")
+PACK = """
+template <int N> __device__ inline void pack_FORMAT(void* to, const float* from) {
+  unsigned short pairs[N / 2];
+#pragma unroll
+  for (int i = 0; i < N / 2; ++i) {
+    asm("cvt.rn.satfinite.FORMATx2.f32 %0, %1, %2;" : "=h"(pairs[i]) : "f"(from[2 * i + 1]), "f"(from[2 * i]));
+    if (N == 2) *(unsigned short*)to = pairs[0];
+    if (i % 2) asm("mov.b32 %0, {%1, %2};" : "=r"(((unsigned*)to)[i / 2]) : "h"(pairs[i & ~1]), "h"(pairs[i]));
+  }
+}
+"""
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,17 @@ def entry_point(code: str, threads: int) -> str:
     """A name that the driver can find, and a bound that lets the compiler use the registers that a block has."""
     bounded = f'extern "C" __global__ void __launch_bounds__({threads}) {KERNEL_NAME}('
     return _replace("entry_point", code, f"__global__ void {KERNEL_NAME}(", bounded)
+
+
+def separate_registers(code: str) -> str:
+    """nvFuser lets two register arrays share storage even where one is filled in another order than the other is read.
+
+    That overwrites values of a sub-tile before their use. The compiler finds the safe reuses by itself.
+    """
+    code = re.sub(r"// Alias Allocation - register\n +auto& (T\d+) = (T\d+);", r"decltype(\2) \1;", code)
+    if "Alias Allocation - register" in code:
+        raise ValidationError("the edit `separate_registers` found an alias that it cannot read")
+    return code
 
 
 def planned_arena(code: str, kernel: TileKernel, buffers: Mapping[str, int]) -> str:
@@ -126,6 +148,15 @@ def float_clamp(prelude: str) -> str:
     """nvFuser clamps a float in double precision. Rounding the bounds first gives the same value."""
     doubled = "  return min(max((double)x, minv), maxv);\n"
     return _replace("float_clamp", prelude, doubled, "  return min(max(x, (float)minv), (float)maxv);\n")
+
+
+def packed_conversion(prelude: str, code: str) -> tuple[str, str]:
+    """nvFuser converts floats to fp8 in pairs, then copies each byte alone. This keeps them in whole words."""
+    vector = r"\*reinterpret_cast<Array<\w+, (\d+), \d+>\*>\((&T\d+\[.*\])\)"
+    code, count = re.subn(rf"{vector}\n += __float2(e4m3|e5m2)\({vector}\);", r"pack_\3<\1>(\2, \5);", code)
+    if "reinterpret_cast<Array<float" in code:
+        raise ValidationError("the edit `packed_conversion` found a conversion that it cannot read")
+    return prelude + "".join(PACK.replace("FORMAT", name) for name in ("e4m3", "e5m2") if count), code
 
 
 def reads_before_wait(code: str) -> bool:

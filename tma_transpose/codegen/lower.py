@@ -26,7 +26,8 @@ def tile_source(kernel: TileKernel) -> Source:
     check_agreement(kernel, lowered, operands, buffers)
 
     prelude, code, epilogue = lowered["source"].partition(lowered["kernel"])
-    prelude, code = edits.float_clamp(prelude), edits.entry_point(code, kernel.threads)
+    code = edits.separate_registers(edits.entry_point(code, kernel.threads))
+    prelude, code = edits.packed_conversion(edits.float_clamp(prelude), code)
     if buffers:
         prelude = edits.cache_policy(edits.barrier_runtime(prelude), kernel.cache_policy)
         code = edits.shared_barrier(edits.planned_arena(code, kernel, buffers), kernel, buffers)

@@ -64,10 +64,14 @@ def _define(kernel: TileKernel, scheduled: Scheduled) -> dict[str, Move]:
             values.append(_define_step(kernel, scheduled, step, [values[source] for source in step.sources]))
     for result, move in zip(kernel.program.results, kernel.moves[len(scheduled.operands) :], strict=True):
         # The copy in registers gathers a vector in the output's order.
-        gathered = nv.ops.set(values[result])
-        scheduled.operands.append(nv.ops.set(gathered))
+        step = kernel.program.steps[result]
+        if _is_packed_cast(kernel, step):
+            chain = [gathered := nv.ops.set(values[step.sources[0]]), _define_step(kernel, scheduled, step, [gathered])]
+        else:
+            chain = [nv.ops.set(values[result])]
+        scheduled.operands.append(nv.ops.set(chain[-1]))
         scheduled.fusion.add_output(scheduled.operands[-1])
-        accessors |= {ir.name(gathered): move, ir.name(scheduled.operands[-1]): move}
+        accessors |= {ir.name(tensor): move for tensor in (*chain, scheduled.operands[-1])}
     for operand, (tensor, move) in enumerate(zip(scheduled.operands, kernel.moves, strict=True)):
         if move.by_tma:
             buffer = (tensor.cache_before if move.is_output else tensor.cache_after)(nv.LoadStoreOpType.tma)
@@ -79,6 +83,12 @@ def _define(kernel: TileKernel, scheduled: Scheduled) -> dict[str, Move]:
             accessors[ir.name(tensor.cache_after(nv.LoadStoreOpType.set, nv.CacheOp.all_levels))] = move
         _declare_layout(kernel, tensor, move)
     return accessors
+
+
+def _is_packed_cast(kernel: TileKernel, step: Step) -> bool:
+    """One instruction converts two floats to fp8. Done after the gather, it also spares shuffling single bytes."""
+    is_fp8_cast = step.op == "cast" and step.dtype in ("float8_e4m3fn", "float8_e5m2")
+    return is_fp8_cast and kernel.program.steps[step.sources[0]].dtype == "float32"
 
 
 def _define_load(kernel: TileKernel, scheduled: Scheduled, move: Move) -> TensorView:
@@ -177,5 +187,6 @@ def _spread_over_threads(kernel: TileKernel, tensor: TensorView, move: Move | No
         if move.vector < (kernel.width if move.is_crossing else kernel.chunk):
             tensor.split(-1, move.vector)
         source = tensor.definition().input(0)
-        if source.definition() is None or ir.is_shared(source) or ir.is_shared(tensor) or not tensor.uses():
+        is_access = source.definition() is None or ir.is_shared(source) or ir.is_shared(tensor) or not tensor.uses()
+        if is_access or ir.dtype(source) != ir.dtype(tensor):  # or a packed cast
             tensor.axis(-1).parallelize(nv.ParallelType.vectorize)

@@ -64,7 +64,7 @@ def _cast(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) ->
 
 def _run(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> tuple[Tensor, Tensor]:
     if scale is not None and scale.device != x.device:
-        scale, number = None, scale.item()
+        number, scale = scale.item(), None
     if (call := _planned(signature(x), dtype, None if scale is None else signature(scale))) is None:
         cast = x.new_empty(x.shape, dtype=dtype).copy_(_cast(x, dtype, scale, number))
         return cast, transpose(cast)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.frontends.pointwise import COMPARISONS, CONDITIONS, FORMULAS, LOGICAL
+from tma_transpose.frontends.pointwise import COMPARISONS, CONDITIONS, FORMULAS, LOGICAL, Formula
 from tma_transpose.frontends.recipe import Recipe
 from tma_transpose.planning.problem import CARRIERS, overlaps_itself
 from tma_transpose.runtime.signature import dtype_name, info_of
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 RESHAPES = ("view", "_unsafe_view", "unsqueeze", "squeeze", "clone", "alias", "detach")
 VIEWS = (*RESHAPES, "permute", "transpose", "t", "expand", "slice")
-FILLS = {"scalar_tensor": lambda x: x, "zeros_like": lambda x: 0, "ones_like": lambda x: 1, "full_like": lambda x, n: n}
+FILLS: dict[str, Formula] = {"scalar_tensor": lambda x: x, "zeros_like": lambda x: 0, "ones_like": lambda x: 1, "full_like": lambda x, n: n}
 
 
 def require_fusable(op: Any) -> None:

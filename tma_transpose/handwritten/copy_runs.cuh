@@ -117,6 +117,7 @@ __device__ inline void storeTile(const Strided& out, const Index* origin, const 
       FOR_RANGE(i, 0, kVector) vector.items[i] = gather(row, position + i);
       *reinterpret_cast<Word16*>(to + position) = reinterpret_cast<const Word16&>(vector);
     } else {
+#pragma unroll 1
       for (int i = max(position, begin); i < min(position + kVector, end); ++i) to[i] = gather(row, i);
     }
   }

@@ -45,6 +45,8 @@ class SharedAccess:
 class Kernel(Protocol):
     """What is compiled. It is frozen and holds no shapes, so that many shapes share it."""
 
+    def __hash__(self) -> int: ...
+
     @property
     def threads(self) -> int: ...
 

@@ -33,7 +33,7 @@ def tile_extents(problem: Problem, output_run: int, input_run: int) -> tuple[int
             sector = SECTOR_BYTES // gcd(SECTOR_BYTES, inside * operand.itemsize)
             if extent >= sector:
                 extent = round_up(extent, sector)
-            # An axis that would leave a sliver for a second tile is taken whole, which also joins its rows into one run.
+            # An axis that would leave a sliver for a second tile is taken whole, which joins its rows into one run.
             extents[axis] = problem.sizes[axis] if problem.sizes[axis] < 2 * extent else extent
             if extents[axis] < problem.sizes[axis]:
                 break
