@@ -83,7 +83,7 @@ OPERATIONS = {
     ),
     "silu_gate": Operation(
         lambda P, x, z: [P(x * functional.silu(z))],
-        lambda ops, P, x, z: [P(ops.mul(x, ops.silu(z)))],
+        lambda ops, P, x, z: [P(ops.mul(x, ops.mul(z, ops.sigmoid(z))))],
         lambda shape, _: shape,
     ),
     "add_other_layout": Operation(

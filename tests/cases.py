@@ -79,6 +79,13 @@ def parameters():
     return st.lists(one, max_size=3).map(dict)
 
 
+def run_parameters():
+    """The heuristic keeps the run kernel for tensors larger than most of these."""
+    names = ("tile_size1", "tile_size2", "use_tma_load", "whole_sectors", "tile_order", "cache_policy")
+    optional = {name: st.sampled_from((CHOICES | POWERS)[name]) for name in names}
+    return st.fixed_dictionaries({"method": st.just("runs")}, optional=optional)
+
+
 def inner_axes(shape):
     return st.sampled_from([0, 1, 0, 1, len(shape) - 1])
 
@@ -102,7 +109,8 @@ class Copy:
 def copies(draw, max_elements):
     shape, dtypes = draw(shapes(max_elements)), [draw(st.sampled_from(COPY_DTYPES))]
     source = draw(layouts(shape, dtypes, draw(inner_axes(shape))))
-    return Copy(source, draw(layouts(shape, dtypes, draw(inner_axes(shape)), False)), draw(parameters()))
+    target = draw(layouts(shape, dtypes, draw(inner_axes(shape)), False))
+    return Copy(source, target, draw(parameters() | run_parameters()))
 
 
 @dataclass(frozen=True)

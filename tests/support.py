@@ -25,6 +25,17 @@ SETTINGS = {
 }
 
 
+# The first has the layout of a textbook fp8 transpose: 8 x 4 sub-tiles, with rows as TMA lays them by default.
+PLAIN_ROWS = {"method": "tma", "interleave_rows": False, "lanes_along_free_side": 8, "tile_size1": 64}
+CONFLICTED = [
+    (FP8, PLAIN_ROWS | {"elements_per_chunk": 8, "sub_tile_width": 4, "chunks_per_thread": 8}, 8),
+    (torch.bfloat16, PLAIN_ROWS | {"elements_per_chunk": 8, "sub_tile_width": 2}, 8),
+    (torch.bfloat16, PLAIN_ROWS | SETTINGS["TFT"] | {"elements_per_chunk": 4, "sub_tile_width": 2}, 4),
+    (torch.float32, PLAIN_ROWS | {"elements_per_chunk": 2, "sub_tile_width": 1}, 2),
+    (torch.float32, PLAIN_ROWS | {"elements_per_chunk": 4, "sub_tile_width": 4}, 4),
+]
+
+
 def nv_dtype(dtype):
     return NVFUSER_DTYPES[dtype_name(dtype)]
 

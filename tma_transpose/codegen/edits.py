@@ -9,6 +9,7 @@ from tma_transpose.planning.source import KERNEL_NAME, cache_hint
 from tma_transpose.planning.tile_kernel import TileKernel
 
 ARENA = "  const unsigned smem_offset = 0;\n"
+IN_ARENA = r"\(array \+ smem_offset \+ \d+(?:LL)?\);\n"
 ELECTED = "  if (Hopper::electSync(4294967295U) && threadIdx.x < 32) {\n"
 WAIT = "  mbarrier::waitParity(barrier, 0U);\n"
 STATEMENT = re.compile(r"(?:  #pragma .*\n)?  \S.*\n(?:   .*\n|  \}.*\n)*")
@@ -72,13 +73,14 @@ def planned_arena(code: str, kernel: TileKernel, buffers: Mapping[str, int]) -> 
     types = {name: kind for kind, name in re.findall(r"(\S+)\* (T\d+) = reinterpret_cast", code)}
     placed = ARENA
     for name, operand in buffers.items():
-        own = rf"  \S+\* (?P<own>{name}) = reinterpret_cast<.*>\(array \+ smem_offset \+ \d+\);\n"
+        own = rf"  (?P<own>\S+)\* {name} = reinterpret_cast<.*>{IN_ARENA}"
         reused = rf"  // Alias Allocation - shared\n  auto& {name} = (?P<other>T\d+);\n"
-        found = _find("planned_arena", code, f"{own}|{reused}")
-        kind = types[found["own"] or found["other"]]
+        recast = rf"  // Alias Allocation \(changing dtype\) - shared\n  auto {name} = .*<Array<(?P<recast>.+?), \d.*\n"
+        found = _find("planned_arena", code, f"{own}|{reused}|{recast}")
+        types[name] = kind = found["own"] or found["recast"] or types[found["other"]]
         placed += f"  {kind}* {name} = reinterpret_cast<{kind}*>(array + {offsets[operand]});\n"
         code = code.replace(found[0], "")
-    code = re.sub(r"  uint64_t\* T\d+ = reinterpret_cast<uint64_t\*>\(array \+ smem_offset \+ \d+\);\n", "", code)
+    code = re.sub(rf"  uint64_t\* T\d+ = reinterpret_cast<uint64_t\*>{IN_ARENA}", "", code)
     if None in offsets:
         placed += f"  const unsigned barrier = toSmem(array + {offsets[None]});\n"
     if "+ smem_offset" in code:

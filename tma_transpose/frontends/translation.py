@@ -18,7 +18,12 @@ if TYPE_CHECKING:
 
 RESHAPES = ("view", "_unsafe_view", "unsqueeze", "squeeze", "clone", "alias", "detach")
 VIEWS = (*RESHAPES, "permute", "transpose", "t", "expand", "slice")
-FILLS: dict[str, Formula] = {"scalar_tensor": lambda x: x, "zeros_like": lambda x: 0, "ones_like": lambda x: 1, "full_like": lambda x, n: n}
+FILLS: dict[str, Formula] = {
+    "scalar_tensor": lambda x: x,
+    "zeros_like": lambda x: 0,
+    "ones_like": lambda x: 1,
+    "full_like": lambda x, n: n,
+}
 
 
 def require_fusable(op: Any) -> None:

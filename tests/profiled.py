@@ -1,0 +1,54 @@
+"""Programs for Nsight Compute and compute-sanitizer to watch. Usage: python tests/profiled.py banks|families"""
+
+import sys
+
+import torch
+from support import CONFLICTED, FP8, ONE_OF_EACH_SIZE, SETTINGS, P, define, nv_dtype, ops
+
+import tma_transpose as tt
+
+# Whole tiles, so that every block makes the same accesses.
+BANK_SHAPE = (512, 512)
+BANK_CASES = [
+    *((dtype, SETTINGS[name]) for dtype in ONE_OF_EACH_SIZE for name in ("FTF", "TFT")),
+    (torch.bfloat16, SETTINGS["TTT"]),
+    (torch.float32, SETTINGS["FTT"]),
+    *((dtype, params) for dtype, params, _ in CONFLICTED),
+    *((dtype, {"method": "runs", "use_tma_load": True}) for dtype in (torch.bfloat16, torch.float32)),
+]
+
+
+def fused(x, y, bias):
+    total = ops.add(ops.add(x, y), bias)
+    return [P(ops.cast(total, nv_dtype(torch.bfloat16))), ops.cast(total, nv_dtype(FP8))]
+
+
+def bank_calls(device):
+    for dtype, params in BANK_CASES:
+        yield P, [torch.zeros(BANK_SHAPE, device=device).to(dtype)], params
+
+
+def family_calls(device):
+    """Each way of moving an operand, on partial tiles."""
+
+    def tensors(*shapes, dtype=torch.bfloat16):
+        return [torch.ones(shape, device=device).to(dtype) for shape in shapes]
+
+    for params in (*SETTINGS.values(), {"method": "registers"}, {"tile_size2": 16}, {"tile_size2": 128}):
+        yield P, tensors((2, 200, 144)), params
+        yield fused, tensors((200, 144), (200, 144), (1, 144)), params
+    for shape in ((201, 144), (200, 147), (201, 147)):
+        yield fused, tensors(shape, shape, (1, shape[1])), {}
+    for shape in ((201, 147), (5, 49, 200), (5, 200, 49), (2, 1001, 3), (2, 3, 1001)):
+        for dtype, bulk in ((FP8, False), (torch.bfloat16, True), (torch.float64, False)):
+            yield P, tensors(shape, dtype=dtype), {"method": "runs", "use_tma_load": bulk}
+
+
+PROGRAMS = {"banks": bank_calls, "families": family_calls}
+
+if __name__ == "__main__":
+    calls = list(PROGRAMS[sys.argv[1]]("cuda"))
+    for body, inputs, params in calls:
+        tt.schedule(define(body, *inputs), inputs, tt.TransposeParams(**params))(*inputs)
+    torch.cuda.synchronize()
+    print(f"launched {len(calls)} kernels")

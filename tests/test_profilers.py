@@ -1,0 +1,62 @@
+"""Our kernels under Nsight Compute and compute-sanitizer."""
+
+import io
+import os
+import subprocess
+import sys
+from math import prod
+
+import pandas as pd
+import pytest
+from profiled import bank_calls, family_calls
+from support import ROOT, define, plan_of
+
+from tma_transpose.validators.bank_conflicts import access_costs
+
+WAVEFRONTS = "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_{}.sum"
+
+
+def plans(calls):
+    return [plan_of(define(body, *inputs), inputs, **params) for body, inputs, params in calls("meta")]
+
+
+def watch(tool, program, **variables):
+    environment = os.environ | variables | {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}"}
+    command = [*tool, sys.executable, ROOT / "tests/profiled.py", program]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def test_the_watched_programs_cover_every_family():
+    assert len(plans(bank_calls)) >= 12
+    found = plans(family_calls)
+    assert {plan.params.method for plan in found} == {"tma", "registers", "runs"}
+    assert {plan.kernel.bulk for plan in found if plan.params.method == "runs"} == {False, True}
+
+
+@pytest.mark.gpu
+@pytest.mark.profiler
+def test_wavefronts_match_nsight_computes_counters():
+    metrics = [WAVEFRONTS.format(op) for op in ("ld", "st")]
+    tool = ["ncu", "--clock-control=none", "--csv", "--page=raw", "--print-units=base", "-k", "tma_transpose"]
+    printed = watch([*tool, "--metrics", ",".join(metrics)], "banks")
+    table = pd.read_csv(io.StringIO(printed[printed.index('"ID"') :]), thousands=",", skiprows=[1])
+    predicted = [
+        [sum(c.wavefronts for c in access_costs(p.kernel) if c.is_write == w) * prod(p.grid) for w in (False, True)]
+        for p in plans(bank_calls)
+    ]
+    print(*zip(predicted, table[metrics].to_numpy().tolist(), strict=True), sep="\n")
+    # The counters also hold replays that other traffic through L1 causes.
+    for ours, counted in zip(predicted, table[metrics].to_numpy(), strict=True):
+        assert counted == pytest.approx(ours, rel=0.1, abs=256)
+
+
+@pytest.mark.gpu
+@pytest.mark.profiler
+@pytest.mark.parametrize("check", ["memcheck", "racecheck", "synccheck"])
+def test_compute_sanitizer_finds_nothing(check):
+    tool = ["compute-sanitizer", "--tool", check, "--error-exitcode=9", "--kernel-name", "kns=tma_transpose"]
+    printed = watch(tool, "families", PYTORCH_NO_CUDA_MEMORY_CACHING="1")  # so each tensor has its own bounds
+    assert f"launched {len(plans(family_calls))} kernels" in printed
+    assert "SUMMARY: 0 " in printed
