@@ -74,16 +74,17 @@ inline py::object formula(const Val* value) {
 }
 
 // The frontend can only compare two axes at a time.
-inline std::vector<std::vector<Val*>> permissive_groups(Fusion* fusion) {
+inline std::vector<std::vector<Val*>> mapped_groups(Fusion* fusion, bool permissive) {
   IdModel model(fusion);
+  auto mode = permissive ? IdMappingMode::PERMISSIVE : IdMappingMode::BROADCAST;
   std::vector<std::vector<Val*>> groups;
-  for (const auto& group : model.maybeBuildGraph(IdMappingMode::PERMISSIVE).disjointValSets().disjointSets())
+  for (const auto& group : model.maybeBuildGraph(mode).disjointValSets().disjointSets())
     groups.push_back(group->vector());
   return groups;
 }
 
 inline void bind_ir_access(py::module_& m) {
-  m.def("permissive_groups", &permissive_groups, kBorrowed);
+  m.def("mapped_groups", &mapped_groups, py::arg("fusion"), py::arg("permissive"), kBorrowed);
   m.def("exprs", [](Fusion* fusion) { return fusion->exprs(); }, kBorrowed);
   m.def("is_dynamic", [](Fusion* fusion) { return fusion->hasDynamicTransform(); });
   m.def("overwritten_input", [](Fusion* fusion, Val* output) {

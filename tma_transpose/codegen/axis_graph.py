@@ -22,9 +22,10 @@ def axis_graph(fusion: Fusion, inputs: Sequence[Any] = ()) -> AxisGraph:
             if isinstance(formula := ir.formula(axis.extent()), list)
         }
         axes, transforms = {}, {}
-        for group, members in enumerate(ir.permissive_groups(fusion)):
+        loops = {ir.name(a): loop for loop, members in enumerate(ir.mapped_groups(fusion, True)) for a in members}
+        for group, members in enumerate(ir.mapped_groups(fusion, permissive=False)):
             for axis in members:
-                axes[ir.name(axis)] = Axis(group, ir.is_broadcast(axis), _extent(axis, sizes))
+                axes[ir.name(axis)] = Axis(group, loops[ir.name(axis)], ir.is_broadcast(axis), _extent(axis, sizes))
                 if (made := axis.definition()) is not None:
                     outputs = _names(ir.op_outputs(made))
                     transforms[outputs] = Transform(ir.op_name(made), _names(ir.op_inputs(made)), outputs)

@@ -13,7 +13,8 @@ from tma_transpose.errors import ValidationError
 
 @dataclass(frozen=True)
 class Axis:
-    group: int  # axes that nvFuser's permissive graph maps to each other
+    group: int  # the same for axes that line up across tensors, and for a broadcast and what stretches it
+    loop: int  # coarser: it also joins a merge with a broadcast to its real half, as inlining does
     is_broadcast: bool
     extent: int | None  # None where it is symbolic
 
@@ -66,11 +67,11 @@ def check_broadcast_interference(graph: AxisGraph) -> None:
     merges = {t: [graph.origins(axis) & stretched for axis in t.inputs] for t in graph.transforms if t.kind == "Merge"}
     for copy in graph.copies:
         real = set().union(*(graph.origins(axis) for axis in copy.logical if not graph.axes[axis].is_broadcast))
-        box = {graph.axes[axis].group for axis in copy.box}
+        box = {graph.axes[axis].loop for axis in copy.box}
         for merge, (outer, inner) in merges.items():
             if outer | inner <= real or not (outer | inner) & real:
                 continue
-            spans = [span for axis, span in _pieces(graph, merge.outputs[0], 1) if graph.axes[axis].group in box]
+            spans = [span for axis, span in _pieces(graph, merge.outputs[0], 1) if graph.axes[axis].loop in box]
             row = graph.axes[merge.inputs[1]].extent if inner <= real else None
             if not all(row and span and row % span == 0 for span in spans):
                 reach = f"spans {max(filter(None, spans))} elements of rows of {row}" if row and all(spans) else None
