@@ -1,13 +1,16 @@
 """What the tests share: definitions, data and comparisons."""
 
+import os
 import subprocess
 import sys
 from functools import reduce
 from pathlib import Path
 
 import torch
+from typer.testing import CliRunner
 
 from tma_transpose.codegen.native import NVFUSER_DTYPES, nv
+from tma_transpose.frontends.command import app
 from tma_transpose.frontends.targets import analyze_target
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100
@@ -125,8 +128,16 @@ class Guarded:
         assert bool((left == self.POISON).all())
 
 
-def run_python(code, **options):
-    """In a new process. Returns what it printed."""
-    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, **options)
+def run_python(code, folder=ROOT, **variables):
+    """In a new process, with these variables set. Returns what it printed."""
+    environment = os.environ | variables
+    done = subprocess.run([sys.executable, "-c", code], cwd=folder, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
+
+
+def command(line, exit_code=0):
+    """Runs `tma-transpose`, and returns what it printed."""
+    result = CliRunner().invoke(app, line, catch_exceptions=False)
+    assert result.exit_code == exit_code, result.output
+    return result.output

@@ -1,7 +1,6 @@
 """The option flag, on real FusionDefinitions."""
 
 import logging
-import os
 import threading
 
 import pytest
@@ -124,7 +123,7 @@ def test_the_token_moves_out_of_nvfusers_variable_and_reaches_a_child():
     printed = run_python(
         "import os, subprocess, sys, tma_transpose as tt; tt.install()\n"
         f"print(os.environ['NVFUSER_ENABLE'], flush=True); subprocess.run([sys.executable, '-c', {child!r}])",
-        env=os.environ | {"NVFUSER_ENABLE": "fuse_matmul,tma_transpose"},
+        NVFUSER_ENABLE="fuse_matmul,tma_transpose",
     )
     assert printed.split() == ["fuse_matmul", "True"]
 
@@ -143,4 +142,4 @@ assert torch.equal(*define(P, x).execute([x]), x.T)
 assert torch.equal(*define(ops.neg, x).execute([x]), -x)
 print(driver.load_function.cache_info().currsize)
 """
-    assert run_python(code, env=os.environ | {"NVFUSER_ENABLE": "tma_transpose"}) == "1"
+    assert run_python(code, NVFUSER_ENABLE="tma_transpose") == "1"

@@ -21,7 +21,7 @@ def plans(calls):
 
 
 def watch(tool, program, **variables):
-    environment = os.environ | variables | {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}"}
+    environment = os.environ | variables
     command = [*tool, sys.executable, ROOT / "tests/profiled.py", program]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]

@@ -1,0 +1,40 @@
+"""The examples, and the Python snippets in the manual, run as they stand."""
+
+import re
+
+import pytest
+import torch
+from support import ROOT, run_python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+
+
+def run_example(name, folder):
+    return run_python((ROOT / "examples" / name).read_text(), folder)
+
+
+def test_option_flag(tmp_path):
+    printed = run_example("option_flag.py", tmp_path)
+    assert "TMA store" in printed and ("same values" in printed) == torch.cuda.is_available()
+
+
+def test_fp8_gemm(tmp_path):
+    errors = re.findall(r"relative error (\S+)", run_example("fp8_gemm.py", tmp_path))
+    assert len(errors) == 2 and all(0 < float(error) < 0.06 for error in errors)
+
+
+def test_model_layouts(tmp_path):
+    assert len(re.findall(r"\d ms for a batch", run_example("model_layouts.py", tmp_path))) == 2
+
+
+def test_sweep_tiles(tmp_path):
+    assert "8192 8192" in run_example("sweep_tiles.py", tmp_path)
+    assert (tmp_path / "tiles_heat.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
+def test_the_manuals_snippets(page, tmp_path):
+    """A page's snippets share their names."""
+    assert run_python("\n".join([*SNIPPETS[page], "print('the end')"]), tmp_path).endswith("the end")
