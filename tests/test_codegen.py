@@ -59,19 +59,19 @@ def test_indices_widen_for_large_tensors():
 
 @pytest.mark.parametrize("policy", ["normal", "evict_first", "evict_last"])
 @pytest.mark.parametrize(
-    ("params", "copies"),
+    ("params", "field", "copy"),
     [
-        (SETTINGS["FTT"], [LOAD, STORE]),
-        ({"method": "runs", "use_tma_load": True}, [r"cp\.async\.bulk\.shared::cluster\.global"]),
-        ({"method": "runs", "use_tma_load": False}, [r"cp\.async\.cg\.shared\.global"]),
+        (SETTINGS["FTT"], "cache_policy", LOAD),
+        (SETTINGS["FTT"], "store_cache_policy", STORE),
+        ({"method": "runs", "use_tma_load": True}, "cache_policy", r"cp\.async\.bulk\.shared::cluster\.global"),
     ],
 )
-def test_cache_policy_reaches_every_kind_of_copy(params, copies, policy):
-    ptx = compiled(plan_of(define(P, x := meta(1024, 1024)), [x], cache_policy=policy, **params))
-    for copy in copies:
-        lines = [line for line in ptx.splitlines() if re.search(copy, line)]
-        assert lines
-        assert all((f"L2::{policy}" in line and "L2::cache_hint" in line) == (policy != "normal") for line in lines)
+def test_cache_policy_reaches_every_kind_of_copy(params, field, copy, policy):
+    policies = {"cache_policy": "normal", "store_cache_policy": "normal", field: policy}
+    lines = compiled(plan_of(define(P, x := meta(1024, 1024)), [x], **policies, **params)).splitlines()
+    copies = [line for line in lines if re.search(copy, line)]
+    hinted = [line for line in lines if f"L2::{policy}" in line and "L2::cache_hint" in line]
+    assert copies and hinted == ([] if policy == "normal" else copies)
 
 
 def test_shared_barrier_issues_every_load_before_the_one_wait():
@@ -138,7 +138,7 @@ def test_float_clamp_and_packed_conversion():
         ("planned_arena", lambda kernel: edits.planned_arena("", kernel, {})),
         ("shared_barrier", lambda kernel: edits.shared_barrier(edits.ARENA + "}\n", kernel, {"T1": 0})),
         ("barrier_runtime", lambda kernel: edits.barrier_runtime("")),
-        ("cache_policy", lambda kernel: edits.cache_policy("", "evict_last")),
+        ("cache_policy", lambda kernel: edits.cache_policy("", "evict_last", "normal")),
         ("float_clamp", lambda kernel: edits.float_clamp("")),
         ("packed_conversion", lambda kernel: edits.packed_conversion("", "*reinterpret_cast<Array<float, 4")),
     ],

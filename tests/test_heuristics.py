@@ -131,6 +131,7 @@ def test_complete_parameters_paste_back(setting):
         ({"lanes_along_free_side": 5}, "must divide the warp's 32 lanes"),
         ({"chunks_per_thread": 7}, "chunks_per_thread=7"),
         ({"method": "registers", "use_tma_load": True}, "has no use for use_tma_load=True"),
+        ({"method": "registers", "cache_policy": "evict_last"}, "only TMA copies take an L2 policy"),
         ({"method": "fast"}, "choose from 'tma', 'registers', 'runs'"),
         ({"use_tma_load": 1}, "choose from False, True"),
         ({"tile_size1": 64.0}, "give an integer"),

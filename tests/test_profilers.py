@@ -46,10 +46,7 @@ def test_wavefronts_match_nsight_computes_counters():
         [sum(c.wavefronts for c in access_costs(p.kernel) if c.is_write == w) * prod(p.grid) for w in (False, True)]
         for p in plans(bank_calls)
     ]
-    print(*zip(predicted, table[metrics].to_numpy().tolist(), strict=True), sep="\n")
-    # The counters also hold replays that other traffic through L1 causes.
-    for ours, counted in zip(predicted, table[metrics].to_numpy(), strict=True):
-        assert counted == pytest.approx(ours, rel=0.1, abs=256)
+    assert table[metrics].to_numpy().tolist() == predicted
 
 
 @pytest.mark.gpu

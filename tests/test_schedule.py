@@ -59,11 +59,11 @@ def test_copies_are_bit_exact_in_the_emulator(place, setting, emulated, launches
         {"tile_size2": 16},
         {"tile_size2": 32, "is_output_smem_transpose": True},
         {"interleave_rows": False},
-        {"tile_order": "input", "cache_policy": "evict_first", "use_tma_store": True},
+        {"tile_order": "input", "store_cache_policy": "evict_first", "use_tma_store": True},
         {"cache_policy": "evict_last", "resident_blocks": 2},
         {"method": "registers"},
         {"method": "runs", "use_tma_load": True, "cache_policy": "evict_last"},
-        {"method": "runs", "use_tma_load": False, "cache_policy": "evict_first"},
+        {"method": "runs", "use_tma_load": False},
     ],
     ids=str,
 )
@@ -144,9 +144,12 @@ def test_sub_tiles_in_different_orders_do_not_share_registers(device, launches):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("setting", ["FTF", "TFT"])
 def test_nvfusers_own_launcher_agrees(setting, launches):
-    """The same scheduled fusion, with none of our edits, tensor maps or launch code."""
+    """The same scheduled fusion, with none of our edits, tensor maps or launch code.
+
+    With TMA both ways, the unedited kernel races on a shared buffer: see `edits.planned_arena`.
+    """
     x = torch.randn(416, 288, device="cuda")
     (ours,) = run(lambda x: P(ops.exp(x)), [x], launches, **SETTINGS[setting], interleave_rows=False, tile_size2=32)
     plan = launches[0]

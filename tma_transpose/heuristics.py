@@ -48,7 +48,7 @@ def choose_params(problem: Problem, gpu: Gpu, given: TransposeParams | None = No
     if params.method is None:
         params = replace(params, method=_choose_method(problem, gpu, params))
     _refuse_idle_fields(params)
-    params = params.filled(tile_order="output", cache_policy="normal")
+    params = params.filled(tile_order="output", cache_policy="normal", store_cache_policy="normal")
     if params.method == "runs":
         return _choose_runs(problem, params)
     if params.method == "tma":
@@ -190,7 +190,7 @@ def _choose_runs(problem: Problem, params: TransposeParams) -> TransposeParams:
     vectors = prod(tile_extents(problem, *runs)) * itemsize // VECTOR_BYTES
     return params.filled(
         is_output_smem_transpose=False,
-        use_tma_load=False,
+        use_tma_load=params.cache_policy != "normal",
         use_tma_store=False,
         tile_size1=runs[0],
         tile_size2=runs[1],

@@ -24,7 +24,7 @@ alignas(1024) char array[kArenaBytes];
 
 static void checkGlobal(const void* pointer, long bytes, long slack = 1) {
   for (unsigned i = 0; i < launch.range_count; ++i) {
-    long begin = long(launch.ranges[2 * i]) / slack * slack, end = (long(launch.ranges[2 * i + 1]) + slack - 1) / slack * slack;
+    long begin = long(launch.ranges[2 * i]) / slack * slack, end = long(launch.ranges[2 * i + 1]);
     if (begin <= long(pointer) && long(pointer) + bytes <= end) return;
   }
   faults |= kOutOfBounds;

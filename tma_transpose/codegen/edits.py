@@ -132,11 +132,11 @@ def barrier_runtime(prelude: str) -> str:
     return _replace("barrier_runtime", prelude, "tx_count) {\n  volatile uint64_t", "tx_count) {\n  uint64_t")
 
 
-def cache_policy(prelude: str, policy: str) -> str:
+def cache_policy(prelude: str, loads: str, stores: str) -> str:
     """Give an L2 policy to every TMA copy: tiled and linear, loads and stores."""
-    setup, qualifier, operand = cache_hint(policy)
 
     def hinted(found: re.Match[str]) -> str:
+        setup, qualifier, operand = cache_hint(stores if "bulk_group" in found[1] else loads)
         instruction, operands = re.sub(r'"\s+"', "", found[1]).removesuffix("\\n").rstrip(";").split(" ", 1)
         return f'"{{{setup}{instruction}{qualifier} {operands}{operand};}}"'
 

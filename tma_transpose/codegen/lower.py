@@ -29,7 +29,7 @@ def tile_source(kernel: TileKernel) -> Source:
     code = edits.separate_registers(edits.entry_point(code, kernel.threads))
     prelude, code = edits.packed_conversion(edits.float_clamp(prelude), code)
     if buffers:
-        prelude = edits.cache_policy(edits.barrier_runtime(prelude), kernel.cache_policy)
+        prelude = edits.cache_policy(edits.barrier_runtime(prelude), kernel.cache_policy, kernel.store_cache_policy)
         code = edits.shared_barrier(edits.planned_arena(code, kernel, buffers), kernel, buffers)
     if edits.reads_before_wait(code):
         raise ValidationError("the kernel reads a tile before it waits for the load")

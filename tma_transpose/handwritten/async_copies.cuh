@@ -1,11 +1,11 @@
-// The instructions that copy_runs.cuh needs. CACHE_HINT and CACHE_POLICY add an L2 policy to a copy, or nothing.
+// The instructions that copy_runs.cuh needs. The CACHE_ macros add an L2 policy to a bulk copy, or nothing.
 using uintptr_t = unsigned long long;
 
 __device__ inline unsigned sharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// It takes no L2 policy: with one, CUDA 13.0's assembler emits an instruction that an H100 rejects as illegal.
 __device__ inline void copyVector(char* to, const char* from) {
-  asm volatile("{" CACHE_POLICY "cp.async.cg.shared.global" CACHE_HINT " [%0], [%1], 16" CACHE_OPERAND ";}"
-               ::"r"(sharedAddress(to)), "l"(from) : "memory");
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(sharedAddress(to)), "l"(from) : "memory");
 }
 
 __device__ inline void waitForVectors() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -46,6 +46,18 @@ __device__ inline Run findRun(const Strided& in, const Index* first, const Item*
   return {reinterpret_cast<const char*>(corner + offset) - lead, to - lead, exists ? bytes : 0};
 }
 
+// Where a run's last 16 bytes would pass the tensor's end, copies them bytewise and takes them off the run.
+__device__ inline void clipRun(const Strided& in, Run& run, char* shared) {
+  if constexpr (kRaggedEnd) {
+    const Item* end = in.data + 1;
+    FOR_RANGE(axis, 0, kRank) end += (in.sizes[axis] - 1) * in.strides[axis];
+    if (!run.bytes || run.from + run.bytes <= reinterpret_cast<const char*>(end)) return;
+    run.bytes -= 16;
+#pragma unroll 1
+    for (int i = run.bytes; run.from + i < reinterpret_cast<const char*>(end); ++i) shared[run.to + i] = run.from[i];
+  }
+}
+
 __device__ inline void loadTile(const Strided& in, const Index* first, const Item* corner, char* shared) {
   if constexpr (kBulk) {
     constexpr int issuers = kLoadRuns < kThreads ? kLoadRuns : kThreads;
@@ -55,6 +67,7 @@ __device__ inline void loadTile(const Strided& in, const Index* first, const Ite
     if (threadIdx.x < issuers) {
       for (unsigned index = threadIdx.x; index < kLoadRuns; index += kThreads) {
         Run run = findRun(in, first, corner, index);
+        clipRun(in, run, shared);
         if (run.bytes) copyBulk(shared + run.to, run.from, run.bytes, barrier);
       }
       arriveAt(barrier);
@@ -66,7 +79,9 @@ __device__ inline void loadTile(const Strided& in, const Index* first, const Ite
       unsigned item = step * kThreads + threadIdx.x;
       Run run = findRun(in, first, corner, item / kLoadVectors);
       int at = item % kLoadVectors * 16;
-      if (item < count && at < run.bytes) copyVector(shared + run.to + at, run.from + at);
+      Run piece{run.from + at, run.to + at, item < count && at < run.bytes ? 16 : 0};
+      clipRun(in, piece, shared);
+      if (piece.bytes) copyVector(shared + piece.to, piece.from);
     }
     waitForVectors();
     __syncthreads();

@@ -20,6 +20,7 @@ def run_source(kernel: RunKernel) -> Source:
         "Halo": halo,
         "HaloAxis": kernel.halo.index(halo) if halo else -1,
         "Bulk": int(kernel.bulk),
+        "RaggedEnd": int(kernel.ragged_end),
         "BarrierOffset": kernel.buffers[0].size,
         "LoadRank": kernel.load_rank,
         "LoadRows": kernel.load_rows,

@@ -12,7 +12,7 @@ CachePolicy = Literal["normal", "evict_first", "evict_last"]
 CHOICES: dict[str, tuple[Any, ...]] = {
     "method": get_args(Method),
     "tile_order": get_args(TileOrder),
-    "cache_policy": get_args(CachePolicy),
+    **dict.fromkeys(("cache_policy", "store_cache_policy"), get_args(CachePolicy)),
     **dict.fromkeys(
         ("is_output_smem_transpose", "use_tma_load", "use_tma_store", "interleave_rows", "whole_sectors"), (False, True)
     ),
@@ -36,7 +36,8 @@ class TransposeParams:
     interleave_rows: bool | None = None
     whole_sectors: bool | None = None
     tile_order: TileOrder | None = None  # whose contiguous axis neighbouring blocks follow
-    cache_policy: CachePolicy | None = None
+    cache_policy: CachePolicy | None = None  # of TMA loads
+    store_cache_policy: CachePolicy | None = None  # of TMA stores
     resident_blocks: int | None = None  # at most, on one SM
 
     def __post_init__(self) -> None:
@@ -48,6 +49,12 @@ class TransposeParams:
                 raise InvalidParams(f"{name}={value!r}: give an integer of at least 1, or None for the heuristic's")
         if self.method in (None, "tma"):
             self._check_transposing_side()
+        for policy, way in (("cache_policy", "use_tma_load"), ("store_cache_policy", "use_tma_store")):
+            if getattr(self, policy) not in (None, "normal") and getattr(self, way) is False:
+                raise InvalidParams(
+                    f"{policy}={getattr(self, policy)!r} with {way}=False: only TMA copies take an L2 policy. "
+                    f"Drop it, or set {way}=True."
+                )
 
     def _check_transposing_side(self) -> None:
         if self.is_output_smem_transpose is True and self.use_tma_store is False:

@@ -33,6 +33,7 @@ class RunKernel:
     store_rank: int  # how many of the last axes one stored run spans
     store_granule: int  # the bytes to which a stored run's start is rounded down; 0 where it is aligned as it is
     bulk: bool  # one linear bulk copy for each run, in place of 16-byte asynchronous copies
+    ragged_end: bool  # the input may end off a 16-byte bound
     grid_order: tuple[int, ...]  # the fastest axis first
     threads: int
     cache_policy: str

@@ -8,7 +8,7 @@ from tma_transpose.planning.gpu import MAX_GRID, MAX_THREADS_PER_BLOCK, SECTOR_B
 from tma_transpose.planning.integers import ceil_div, round_up
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
-from tma_transpose.planning.problem import Operand, Problem
+from tma_transpose.planning.problem import Operand, Problem, span
 from tma_transpose.planning.run_kernel import RunKernel
 from tma_transpose.planning.sides import arranged, tma_obstacle
 
@@ -62,6 +62,7 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
         store_rank=store_rank,
         store_granule=granule,
         bulk=given["use_tma_load"],
+        ragged_end=gcd(source.alignment, span(problem.sizes, source.strides) * source.itemsize) < VECTOR_BYTES,
         grid_order=tuple((target if params.tile_order == "output" else source).axes_inside_out),
         threads=0,
         cache_policy=given["cache_policy"],

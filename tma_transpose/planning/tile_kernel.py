@@ -47,6 +47,7 @@ class TileKernel:
     interleaved: bool
     grid_axes: tuple[tuple[int, ...], ...]  # the axes whose tiles x, y and z count, outermost first
     cache_policy: str
+    store_cache_policy: str
     wide_indices: bool
 
     @property

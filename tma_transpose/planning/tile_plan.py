@@ -49,6 +49,7 @@ def plan_tiles(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
         interleaved=interleaved,
         grid_axes=grid_axes,
         cache_policy=given["cache_policy"],
+        store_cache_policy=given["store_cache_policy"],
         wide_indices=problem.needs_wide_indices,
     )
     _check_boxes(kernel)
