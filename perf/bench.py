@@ -31,7 +31,6 @@ def measure(workload: Workload, runs: Mapping[tuple[str, int], Run]) -> list[dic
     seconds, copy = time_replays({key: Replay(run, sets) for key, run in runs.items()}, copy_replays(moved))
     best = {name: min(found for (other, _), found in seconds.items() if other == name) for name, _ in seconds}
     facts = provenance(torch.cuda.get_device_name()) | workload.columns | {"bytes": moved}
-    torch.cuda.empty_cache()  # each graph had a pool of its own
     return [facts | {"candidate": name, **speed_columns(moved, found, copy)} for name, found in best.items()]
 
 

@@ -35,6 +35,7 @@ class Replay:
 
 def copy_replays(moved_bytes: int) -> list[Replay]:
     """The yardstick is the faster of these, since `clone` alone is slow at some sizes."""
+    torch.cuda.empty_cache()  # each earlier graph had a pool of its own, which a capture cannot reclaim
     words = max(moved_bytes // 8, 1)
     sets = [
         [torch.randint(2**31 - 1, (words,), dtype=torch.int32, device="cuda")] for _ in range(set_count(moved_bytes))

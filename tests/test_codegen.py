@@ -50,6 +50,11 @@ def test_workloads_compile_with_no_spills_and_an_aligned_arena(workload, gpu):
     assert (".extern .shared .align 1024" in compiled(plan)) == bool(plan.kernel.buffers)
 
 
+def test_the_run_kernels_shifted_stores_stay_whole():
+    ptx = compiled(plan_of(define(P, x := meta(8191, 8193, dtype=torch.bfloat16)), [x], method="runs"))
+    assert set(re.findall(r"st\.global(?:\.cs)?\.(v4|[bu]\d+)", ptx)) in ({"v4", "u16"}, {"v4", "b16"})
+
+
 def test_indices_widen_for_large_tensors():
     small, large = (plan_of(*summed(1, 2, (size, size))) for size in (8192, 50000))
     assert "typedef int nvfuser_index_t" in source_of(small.kernel).text

@@ -21,7 +21,7 @@ def copy_plan(shape, dims, dtype=torch.bfloat16, **params):
 @pytest.mark.parametrize("n_outputs", [1, 2, 3])
 @pytest.mark.parametrize("n_inputs", [1, 2, 3, 5])
 def test_the_count_rule_picks_the_side(n_inputs, n_outputs):
-    plan = plan_of(*summed(n_inputs, n_outputs))
+    plan = plan_of(*summed(n_inputs, n_outputs, (4096, 4096)))
     loads, stores = (
         [f"{side} {n}" for n in range(count)] for side, count in (("input", n_inputs), ("output", n_outputs))
     )
@@ -40,7 +40,7 @@ def test_a_bias_and_a_scale_do_not_count():
 
 
 def test_in_mixed_layouts_the_smaller_group_is_swizzled():
-    x = meta(1024, 1024)
+    x = meta(4096, 4096)
     residual = plan_of(define(lambda x, y: dense(ops.add(P(x), y)), x, x), [x, x])
     assert residual.params.is_output_smem_transpose is False
     assert [name for name, swizzle in by_tma(residual).items() if swizzle] == ["input 0"]
@@ -149,7 +149,7 @@ def test_the_run_kernel_takes_only_copies():
 
 def test_an_older_gpu_is_refused():
     with pytest.raises(tt.Unsupported, match=r"A100 has compute capability 8\.0"):
-        plan_of(*summed(1, 1), Gpu("A100", (8, 0), 108))
+        plan_of(*summed(1, 1), Gpu("A100", (8, 0), 108, 2e12, 40 * 2**20))
 
 
 def test_limits_are_refused_before_planning():

@@ -64,7 +64,7 @@ static void waitParity(unsigned, unsigned) {
 }
 }  // namespace mbarrier
 
-// What handwritten/async_copies.cuh has.
+// What handwritten/instructions.cuh has.
 static void initBarrier(char* barrier, unsigned count) { mbarrier::init(toSmem(barrier), count); }
 static void arriveAt(char*) { mbarrier::arriveExpectTX(0, 0); }
 static void waitAt(char*) { mbarrier::waitParity(0, 0); }
@@ -83,5 +83,6 @@ struct uint4 {
     memcpy(bytes, other.bytes, 16);
   }
 };
+static void storeVector(void* to, const uint4& vector) { checkGlobal(to, 16), *(uint4*)to = vector; }
 template <class T> T min(T a, T b) { return a != a || a < b ? a : b; }
 template <class T> T max(T a, T b) { return a != a || a > b ? a : b; }

@@ -99,8 +99,50 @@ __device__ inline Item gather(const char* row, int position) {
   return *reinterpret_cast<const Item*>(row + sharedOffset(kRank - kStoreRank, rest));
 }
 
-__device__ inline void storeTile(const Strided& out, const Index* origin, const char* shared) {
+__device__ inline Vector gatherVector(const char* row, int position) {
+  constexpr int strides[] = SHARED_STRIDES;
+  Vector vector;
+  if constexpr (kStoreRank == 1) {
+    // A vector meets at most one skew, so a choice of two bases replaces each element's division.
+    unsigned index = position + kHalo;
+    const char *before = row + sharedOffset(kRank - 1, index), *after = before + kSkew;
+    FOR_RANGE(i, 0, kVector) {
+      const char* base = index % kVector < kVector - i ? before : after;
+      vector.items[i] = *reinterpret_cast<const Item*>(base + i * strides[kRank - 1]);
+    }
+  } else {
+    FOR_RANGE(i, 0, kVector) vector.items[i] = gather(row, position + i);
+  }
+  return vector;
+}
+
+// Where a run of the output lies, in global and in shared memory.
+struct Row {
+  Item* to;
+  const char* from;
+  int shift;  // elements from the bound on which its vectors start to its first element
+  bool exists;
+};
+
+__device__ inline Row findRow(const Strided& out, const Index* origin, Item* corner, const char* shared, unsigned run) {
   constexpr int order[] = INPUT_ORDER, tile[] = TILE;
+  bool exists = true;
+  Index offset = 0;
+  FOR_RANGE(place, 0, kRank) {
+    int axis = order[place];
+    if (axis >= kRank - kStoreRank) continue;
+    int index = run % tile[axis];
+    run /= tile[axis];
+    exists &= origin[axis] + index < out.sizes[axis];
+    offset += index * out.strides[axis];
+    shared += sharedOffset(axis, index);
+  }
+  Item* to = corner + offset;
+  return {to, shared, int((uintptr_t(to) & (kStoreGranule ? kStoreGranule - 1 : 0)) / sizeof(Item)), exists};
+}
+
+__device__ inline void storeTile(const Strided& out, const Index* origin, const char* shared) {
+  constexpr int tile[] = TILE;
   constexpr int last = kRank - kStoreRank;
   constexpr unsigned count = kStoreRuns * kStoreVectors;
   Item* corner = out.data;
@@ -110,46 +152,47 @@ __device__ inline void storeTile(const Strided& out, const Index* origin, const 
   int end = min(Index(tile[last]), out.sizes[last] - origin[last]) * kStoreRow;
 
   FOR_RANGE(step, 0, int((count + kThreads - 1) / kThreads)) {
-    unsigned item = step * kThreads + threadIdx.x, run = item / kStoreGroup % kStoreRuns;
-    bool exists = item < count;
-    Index offset = 0;
-    const char* row = shared;
-    FOR_RANGE(place, 0, kRank) {
-      int axis = order[place];
-      if (axis >= last) continue;
-      int index = run % tile[axis];
-      run /= tile[axis];
-      exists &= origin[axis] + index < out.sizes[axis];
-      offset += index * out.strides[axis];
-      row += sharedOffset(axis, index);
+    unsigned item = step * kThreads + threadIdx.x;
+    Row row = findRow(out, origin, corner, shared, item / kStoreGroup % kStoreRuns);
+    int position = (item / (kStoreGroup * kStoreRuns) * kStoreGroup + item % kStoreGroup) * kVector - row.shift;
+    if (item < count && row.exists && begin <= position && position + kVector <= end) {
+      Vector vector = gatherVector(row.from, position);
+      storeVector(row.to + position, reinterpret_cast<const Word16&>(vector));
     }
-    if (!exists) continue;
-    Item* to = corner + offset;
-    int position = (item / (kStoreGroup * kStoreRuns) * kStoreGroup + item % kStoreGroup) * kVector;
-    if constexpr (kStoreGranule != 0) position -= uintptr_t(to) % kStoreGranule / sizeof(Item);
-    if (begin <= position && position + kVector <= end) {
-      Vector vector;
-      FOR_RANGE(i, 0, kVector) vector.items[i] = gather(row, position + i);
-      *reinterpret_cast<Word16*>(to + position) = reinterpret_cast<const Word16&>(vector);
-    } else {
-#pragma unroll 1
-      for (int i = max(position, begin); i < min(position + kVector, end); ++i) to[i] = gather(row, i);
-    }
+  }
+
+  // The vectors that `begin` and `end` cut. A lane for each element lets a warp write each as one request.
+  bool isWhole = kStoreGranule ? begin < 0 && end == tile[last] * kStoreRow : end % kVector == 0;
+  if (kVector == 1 || isWhole) return;
+  constexpr unsigned cuts = kStoreGranule ? 2 : 1;
+#pragma unroll 2
+  for (unsigned item = threadIdx.x; item < kStoreRuns * cuts * kVector; item += kThreads) {
+    Row row = findRow(out, origin, corner, shared, item / (cuts * kVector));
+    int cut = (item / kVector % cuts ? begin : end) + row.shift;
+    int start = cut & -kVector, position = start - row.shift + item % kVector;
+    bool isOurs = start != cut && 0 <= start && start < kStoreVectors * kVector;
+    if (row.exists && isOurs && begin <= position && position < end) row.to[position] = gather(row.from, position);
   }
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) tma_transpose(const Strided in, const Strided out) {
   alignas(1024) extern __shared__ char array[];
   constexpr int order[] = GRID_ORDER, tile[] = TILE;
-  Index origin[kRank], first[kRank];
+  Index origin[kRank] = {}, first[kRank];
+  unsigned rest = kFlatGrid ? blockIdx.x : blockIdx.z;
+  FOR_RANGE(place, 0, kGridRank) {
+    int axis = order[place];
+    unsigned index = place ? blockIdx.y : blockIdx.x;
+    if (kFlatGrid || place >= 2) {
+      unsigned tiles = (in.sizes[axis] + (axis == kHaloAxis ? kHalo : 0) + tile[axis] - 1) / tile[axis];
+      index = place == kGridRank - 1 ? rest : rest % tiles;
+      rest /= tiles;
+    }
+    origin[axis] = Index(index) * tile[axis];
+  }
   const Item* corner = in.data;
-  unsigned block = blockIdx.x;
-  FOR_RANGE(place, 0, kRank) {
-    int axis = order[place], halo = axis == kHaloAxis ? kHalo : 0;
-    unsigned tiles = (in.sizes[axis] + halo + tile[axis] - 1) / tile[axis];
-    origin[axis] = Index(place == kRank - 1 ? block : block % tiles) * tile[axis];
-    block /= tiles;
-    first[axis] = origin[axis] - halo;
+  FOR_RANGE(axis, 0, kRank) {
+    first[axis] = origin[axis] - (axis == kHaloAxis ? kHalo : 0);
     corner += first[axis] * in.strides[axis];
   }
   loadTile(in, first, corner, array);

@@ -21,6 +21,8 @@ def run_source(kernel: RunKernel) -> Source:
         "HaloAxis": kernel.halo.index(halo) if halo else -1,
         "Bulk": int(kernel.bulk),
         "RaggedEnd": int(kernel.ragged_end),
+        "GridRank": len(kernel.grid_order),
+        "FlatGrid": int(kernel.flat_grid),
         "BarrierOffset": kernel.buffers[0].size,
         "LoadRank": kernel.load_rank,
         "LoadRows": kernel.load_rows,
@@ -50,5 +52,7 @@ def run_source(kernel: RunKernel) -> Source:
     ]
     hint = zip(("POLICY", "HINT", "OPERAND"), cache_hint(kernel.cache_policy), strict=True)
     prelude = "".join(f'#define CACHE_{name} "{text}"\n' for name, text in hint)
+    # Inputs that leave L2 before the outputs cost speed, so the stores follow. nvFuser's own are always streaming.
+    prelude += f'#define STORE_HINT "{".cs" if kernel.cache_policy == "evict_first" else ""}"\n'
     parameters = tuple(Parameter("tensor", operand, tuple(range(rank))) for operand in (0, 1))
-    return Source(prelude + (FOLDER / "async_copies.cuh").read_text(), "\n".join(lines), "", parameters)
+    return Source(prelude + (FOLDER / "instructions.cuh").read_text(), "\n".join(lines), "", parameters)

@@ -1,6 +1,6 @@
 """The cards that have TMA, and the limits that they share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.planning.integers import round_up
@@ -19,6 +19,8 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     multiprocessors: int
+    bytes_per_second: float  # its memory's peak
+    l2_bytes: int
     shared_bytes_per_sm: int = 228 * 1024
     threads_per_sm: int = 2048
 
@@ -45,8 +47,12 @@ class Gpu:
         return self.shared_bytes_per_sm // blocks // 128 * 128 - RESERVED_SHARED_BYTES
 
 
-H100 = Gpu("H100", (9, 0), 132)
-KNOWN_GPUS = {"h100": H100, "h200": replace(H100, name="H200"), "gb200": Gpu("GB200", (10, 0), 152)}
+H100 = Gpu("H100", (9, 0), 132, 3.35e12, 50 * 2**20)
+KNOWN_GPUS = {
+    "h100": H100,
+    "h200": Gpu("H200", (9, 0), 132, 4.8e12, 60 * 2**20),
+    "gb200": Gpu("GB200", (10, 0), 152, 8e12, 126 * 2**20),
+}
 
 
 def gpu_named(name: str) -> Gpu:

@@ -34,7 +34,8 @@ class RunKernel:
     store_granule: int  # the bytes to which a stored run's start is rounded down; 0 where it is aligned as it is
     bulk: bool  # one linear bulk copy for each run, in place of 16-byte asynchronous copies
     ragged_end: bool  # the input may end off a 16-byte bound
-    grid_order: tuple[int, ...]  # the fastest axis first
+    grid_order: tuple[int, ...]  # the axes that have several tiles, the fastest first
+    flat_grid: bool  # x counts them all. Otherwise x and y count one each, which spares the threads two divisions.
     threads: int
     cache_policy: str
     wide_indices: bool

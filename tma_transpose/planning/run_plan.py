@@ -49,6 +49,13 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     tile = tile_extents(problem, given["tile_size1"], given["tile_size2"])
     store_rank = _run_rank(problem, target, tile)
     granule, halo = _store_shift(problem, tile, store_rank, SECTOR_BYTES if params.whole_sectors else VECTOR_BYTES)
+    tiles = [ceil_div(size + extra, extent) for size, extra, extent in zip(problem.sizes, halo, tile, strict=True)]
+    if prod(tiles) > MAX_GRID[0]:
+        raise Unsupported(f"it takes {prod(tiles)} tiles, and a grid holds {MAX_GRID[0]}")
+    leader = target if params.tile_order == "output" else source
+    order = tuple(axis for axis in leader.axes_inside_out if tiles[axis] > 1) or (0,)
+    x, y, *rest = *(tiles[axis] for axis in order), 1
+    is_flat = y > MAX_GRID[1] or prod(rest) > MAX_GRID[2]
     kernel = RunKernel(
         itemsize=source.itemsize,
         tile=tile,
@@ -63,7 +70,8 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
         store_granule=granule,
         bulk=given["use_tma_load"],
         ragged_end=gcd(source.alignment, span(problem.sizes, source.strides) * source.itemsize) < VECTOR_BYTES,
-        grid_order=tuple((target if params.tile_order == "output" else source).axes_inside_out),
+        grid_order=order,
+        flat_grid=is_flat,
         threads=0,
         cache_policy=given["cache_policy"],
         wide_indices=problem.needs_wide_indices,
@@ -74,13 +82,12 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
             f"chunks_per_thread={params.chunks_per_thread} needs {threads} threads for a tile of {tile}, "
             f"and a block holds {MAX_THREADS_PER_BLOCK}. Raise it, or use a smaller tile."
         )
-    blocks = prod(map(ceil_div, map(sum, zip(problem.sizes, halo, strict=True)), tile))
-    if blocks > MAX_GRID[0]:
-        raise Unsupported(f"it takes {blocks} tiles, and a grid holds {MAX_GRID[0]}")
     tiled = arranged(problem, TransposeParams(method="registers"))
     notes = tuple(filter(None, (tma_obstacle(tiled, operand, gpu) for operand in tiled.operands)))
     kernel = replace(_with_shared_layout(kernel, problem), threads=threads)
-    return Plan(problem, params, gpu, kernel, (blocks, 1, 1), (None, None), notes)
+    return Plan(
+        problem, params, gpu, kernel, (prod(tiles), 1, 1) if is_flat else (x, y, prod(rest)), (None, None), notes
+    )
 
 
 def _run_rank(problem: Problem, operand: Operand, tile: tuple[int, ...]) -> int:

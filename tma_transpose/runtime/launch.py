@@ -25,6 +25,8 @@ def gpu_of(device: torch.device) -> Gpu:
         card.name,
         (card.major, card.minor),
         card.multi_processor_count,
+        card.memory_clock_rate * 2e3 * card.memory_bus_width / 8,  # kHz, at two transfers a cycle
+        card.L2_cache_size,
         card.shared_memory_per_multiprocessor,
         card.max_threads_per_multi_processor,
     )

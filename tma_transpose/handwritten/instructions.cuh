@@ -8,6 +8,12 @@ __device__ inline void copyVector(char* to, const char* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(sharedAddress(to)), "l"(from) : "memory");
 }
 
+// Left to itself, the compiler splits a store whose address it has rounded into four, which halves the speed.
+__device__ inline void storeVector(void* to, uint4 vector) {
+  asm volatile("st.global" STORE_HINT ".v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"l"(to), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w));
+}
+
 __device__ inline void waitForVectors() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 __device__ inline void initBarrier(char* barrier, unsigned arrivals) {

@@ -1,0 +1,185 @@
+"""Sizes the tile of a kernel that nvFuser generates, and deals it to threads.
+
+The figures are shares of copy speed on an H100, from the sweeps that docs/performance.md describes.
+"""
+
+from dataclasses import dataclass
+from math import gcd, prod
+
+from tma_transpose.heuristics.memory import bytes_in_flight_per_sm, is_small, load_policy
+from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
+from tma_transpose.planning.integers import ceil_div, ceil_power_of_two, floor_power_of_two
+from tma_transpose.planning.params import TransposeParams
+from tma_transpose.planning.problem import Operand, Problem
+from tma_transpose.planning.sides import is_crossing, moves_by_tma
+from tma_transpose.planning.tensor_map import MAX_BOX
+
+# DRAM serves 256-byte reads 2 to 3 points faster than 128-byte ones. Stores can be shorter, since neighbouring blocks
+# follow the output and L2 joins their rows.
+INPUT_ROW_BYTES = 256
+OUTPUT_ROW_BYTES = 64
+MIN_ROWS = 32  # with fewer, a TMA tile is too small to pay for its block
+MAX_INPUT_BYTES = 32 * 1024  # for one block, shared among the inputs, so that four or more blocks fit on an SM
+THREADS = 256
+SMALL_THREADS = 128  # 16 blocks then fit on an SM, which takes a small tensor in one wave
+SWIZZLE_ROWS = 8
+# With any other operation a block computes for so long that a cap on blocks would leave the memory idle.
+CHEAP_OPS = {
+    "load",
+    "cast",
+    "scalar",
+    "cpu_scalar",
+    "constant",
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "abs",
+    "relu",
+    "max",
+    "min",
+}
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Those of an arranged problem that span both axes of the tile."""
+
+    whole: list[Operand]
+    staged: list[Operand]  # moved by TMA
+    free: list[Operand]
+    crossing: list[Operand]
+
+    @property
+    def widest_free(self) -> int:
+        return max(operand.itemsize for operand in self.free)
+
+    @property
+    def narrowest_crossing(self) -> int:
+        return self.narrowest_staged(self.crossing) or min(operand.itemsize for operand in self.crossing)
+
+    def narrowest_staged(self, operands: list[Operand]) -> int:
+        return min((operand.itemsize for operand in operands if operand in self.staged), default=0)
+
+    def element_bytes(self, *, is_output: bool) -> int:
+        return sum(operand.itemsize for operand in self.whole if operand.is_output == is_output)
+
+
+def choose_tiles(problem: Problem, gpu: Gpu, params: TransposeParams) -> TransposeParams:
+    """`problem` is arranged: its last two axes are the swizzled side and the free side."""
+    whole = [operand for operand in problem.operands if all(operand.strides[-2:])]
+    free = [operand for operand in whole if not is_crossing(operand)] or whole
+    operands = Operands(
+        whole,
+        [operand for operand in whole if moves_by_tma(problem, operand, params, gpu)],
+        free,
+        [operand for operand in whole if is_crossing(operand)] or free,
+    )
+    tile1, tile2 = _fitted(problem, gpu, params, operands, *_wanted_tile(problem, gpu, params, operands))
+    params = _deal_to_threads(problem, gpu, params, operands, tile1, tile2)
+    return params.filled(
+        resident_blocks=_resident_blocks(problem, gpu, params, operands),
+        cache_policy=load_policy(problem, gpu) if params.use_tma_load else "normal",
+    )
+
+
+def _wanted_tile(problem: Problem, gpu: Gpu, params: TransposeParams, operands: Operands) -> tuple[int, int]:
+    """Elements along the free side and along the swizzled side."""
+    widest, narrowest = operands.widest_free, operands.narrowest_crossing
+    line, long_row = LINE_BYTES // narrowest, INPUT_ROW_BYTES // widest
+    if not operands.staged:
+        return max(LINE_BYTES // widest, 2 * MIN_ROWS), line
+    if params.is_output_smem_transpose:  # the free side is the inputs', and one box takes the output
+        if is_small(problem, gpu):
+            return _one_wave(problem, gpu, [LINE_BYTES // widest, line // 2], growing=(0, 1))
+        return long_row, line
+    if not _starts_on(problem.outputs, SECTOR_BYTES):
+        return long_row, line  # each end of an output's row cuts a sector, so the rows are long
+    rows = max((LINE_BYTES if params.use_tma_store else OUTPUT_ROW_BYTES) // widest, MIN_ROWS)
+    if is_small(problem, gpu):
+        return _one_wave(problem, gpu, [rows, line], growing=(1, 1))
+    if operands.element_bytes(is_output=True) > operands.element_bytes(is_output=False):
+        return long_row, INPUT_ROW_BYTES // narrowest  # stores are most of the traffic: 3 points
+    # Input rows that start within a line share both their ends with other tiles, so they are twice as long: 1 point.
+    return rows, INPUT_ROW_BYTES * (1 if _starts_on(operands.crossing, LINE_BYTES) else 2) // narrowest
+
+
+def _one_wave(problem: Problem, gpu: Gpu, tile: list[int], growing: tuple[int, ...]) -> tuple[int, int]:
+    """Doubles those sides in turn until every block is resident at once: up to 8 points over a second wave."""
+    for side in growing:
+        if _count_tiles(problem, *tile) > gpu.multiprocessors * gpu.threads_per_sm // SMALL_THREADS:
+            tile[side] *= 2
+    return tile[0], tile[1]
+
+
+def _count_tiles(problem: Problem, tile1: int, tile2: int) -> int:
+    return prod(problem.sizes[:-2]) * ceil_div(problem.sizes[-2], tile2) * ceil_div(problem.sizes[-1], tile1)
+
+
+def _starts_on(operands: list[Operand], unit: int) -> bool:
+    """Whether all their rows do, given an aligned first one."""
+    return all(stride == 1 or stride * o.itemsize % unit == 0 for o in operands for stride in o.strides)
+
+
+def _fitted(
+    problem: Problem, gpu: Gpu, params: TransposeParams, operands: Operands, tile1: int, tile2: int
+) -> tuple[int, int]:
+    """Within the tensor, the inputs' budget, shared memory and the box's limit, and never zero."""
+    swizzled_size, free_size = problem.sizes[-2:]
+    narrowest, staged = operands.narrowest_crossing, operands.staged
+    elements = MAX_INPUT_BYTES // max(operands.element_bytes(is_output=False), 1)
+    if staged:  # two blocks have to fit, so that one loads while the other stores
+        elements = min(elements, gpu.shared_bytes_to_admit(2) // sum(operand.itemsize for operand in staged))
+    wanted = min(tile1 * tile2, floor_power_of_two(elements))
+
+    tile2 = min(tile2, ceil_power_of_two(swizzled_size), max(wanted // MIN_ROWS, LINE_BYTES // narrowest))
+    tile2 = params.tile_size2 or max(tile2, VECTOR_BYTES // narrowest if staged else 1)
+    # What a narrow tensor takes from one side goes to the other.
+    tile1 = min(floor_power_of_two(wanted // tile2), MAX_BOX, ceil_power_of_two(free_size))
+    if staged:
+        tile1 = max(tile1, SWIZZLE_ROWS, VECTOR_BYTES // operands.narrowest_staged(staged))
+    tile1 = params.tile_size1 or max(tile1, (params.elements_per_chunk or 1) * (params.lanes_along_free_side or 1))
+    if params.tile_size2 is None:
+        tile2 = max(tile2, min(floor_power_of_two(wanted // tile1), ceil_power_of_two(swizzled_size), MAX_BOX))
+    return tile1, tile2
+
+
+def _deal_to_threads(
+    problem: Problem, gpu: Gpu, params: TransposeParams, operands: Operands, tile1: int, tile2: int
+) -> TransposeParams:
+    # Interleaved rows are free of bank conflicts when eight lanes lie along the free side, so they come before width.
+    most = tile1 // (params.lanes_along_free_side or (SWIZZLE_ROWS if operands.staged else 1))
+    chunk = params.elements_per_chunk or gcd(problem.sizes[-1], VECTOR_BYTES // operands.widest_free, tile1, most)
+    # A warp covers a cache line of the free side: in shared memory that is each bank once.
+    line = LINE_BYTES // (operands.narrowest_staged(operands.free) or operands.widest_free)
+    lanes = gcd(WARP, max(line // chunk, WARP // gcd(WARP, tile2), 1), max(tile1 // chunk, 1))
+    lanes = params.lanes_along_free_side or lanes
+    if params.tile_size2 is None:
+        tile2 = max(tile2, WARP // lanes * (params.sub_tile_width or 1))
+
+    # Eight rows fill the swizzle's pattern. More lanes than that along the free side need 16-byte accesses, whose
+    # phases are eight lanes each, to stay off each other's banks; so do plain loads, to fill their sectors.
+    access = 4 if lanes <= SWIZZLE_ROWS and operands.staged else VECTOR_BYTES
+    width = gcd(problem.sizes[-2], max(access // operands.narrowest_crossing, 1), max(tile2 * lanes // WARP, 1))
+    width = params.sub_tile_width or width
+    warps = max(tile1 * tile2 // (chunk * width * WARP), 1)
+    threads = SMALL_THREADS if operands.staged and is_small(problem, gpu) else THREADS
+    return params.filled(
+        tile_size1=tile1,
+        tile_size2=tile2,
+        elements_per_chunk=chunk,
+        sub_tile_width=width,
+        lanes_along_free_side=lanes,
+        chunks_per_thread=width * warps // gcd(warps, threads // WARP),
+    )
+
+
+def _resident_blocks(problem: Problem, gpu: Gpu, params: TransposeParams, operands: Operands) -> int | None:
+    """A block that waits for a TMA store, or for plain loads, has too little in flight to be capped."""
+    is_staged = all(operand in operands.staged for operand in operands.whole if not operand.is_output)
+    is_cheap = all(step.op in CHEAP_OPS for step in problem.program.steps)
+    if not (params.use_tma_load and is_staged and is_cheap) or params.use_tma_store or is_small(problem, gpu):
+        return None
+    tiles = _count_tiles(problem, params.given()["tile_size1"], params.given()["tile_size2"])
+    # Too few blocks cost far more than too many, so the count is rounded up a little early.
+    return min(max(int(bytes_in_flight_per_sm(gpu) * tiles / problem.moved_bytes + 0.6), 2), 32)
