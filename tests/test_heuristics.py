@@ -1,3 +1,5 @@
+from math import prod
+
 import pytest
 import torch
 from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, P, define, dense, meta, nv_dtype, ops, plan_of, run_python, summed
@@ -51,10 +53,22 @@ def test_in_mixed_layouts_the_smaller_group_is_swizzled():
 
 @pytest.mark.parametrize("n_inputs", [1, 2])
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE[1:])
-def test_a_swizzled_box_is_128_bytes_wide(dtype, n_inputs):
+def test_inputs_are_read_in_256_byte_rows_and_a_swizzled_box_is_at_most_a_line(dtype, n_inputs):
     plan = plan_of(*summed(n_inputs, 1, (4096, 4096), dtype))
     (swizzled,) = (m for m in plan.tensor_maps if m and m.swizzle)
-    assert swizzled.box[0] * dtype.itemsize == swizzled.swizzle == 128
+    assert swizzled.box[0] * dtype.itemsize == swizzled.swizzle == min(plan.params.tile_size2 * dtype.itemsize, 128)
+    assert (plan.params.tile_size1 if n_inputs > 1 else plan.params.tile_size2) * dtype.itemsize == 256
+
+
+def test_faster_memory_gets_more_resident_blocks():
+    blocks = [plan_of(*summed(1, 1, (16384, 16384)), gpu).params.resident_blocks for gpu in KNOWN_GPUS.values()]
+    assert blocks[0] < blocks[1] < blocks[2]
+
+
+def test_a_tensor_that_fits_in_l2_runs_in_one_wave():
+    plan = plan_of(*summed(1, 1, (2048, 2048), torch.bfloat16))
+    assert prod(plan.grid) <= H100.multiprocessors * H100.resident_blocks(plan.kernel.threads, plan.shared_bytes)
+    assert plan.params.cache_policy == "evict_first"
 
 
 def test_more_inputs_share_the_budget():
@@ -84,9 +98,9 @@ def test_an_empty_store_list_turns_the_side_or_is_refused():
 
 
 def test_an_empty_load_list_turns_the_side_or_is_refused():
-    fd, inputs = summed(1, 2, (1024, 1023))
+    fd, inputs = summed(1, 2, (4096, 5119))
     assert SETTINGS["TFT"].items() <= plan_of(fd, inputs).params.given().items()
-    with pytest.raises(tt.InvalidParams, match=r"swizzled TMA loads empty \(input 0: its pitch of 4092 bytes"):
+    with pytest.raises(tt.InvalidParams, match=r"swizzled TMA loads empty \(input 0: its pitch of 20476 bytes"):
         plan_of(fd, inputs, is_output_smem_transpose=False)
 
 

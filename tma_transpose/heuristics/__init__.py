@@ -3,27 +3,18 @@
 from dataclasses import replace
 
 from tma_transpose.errors import InvalidParams, Unsupported
+from tma_transpose.heuristics.method import fastest_method, is_output_smem_transpose, workable_modes
 from tma_transpose.heuristics.runs import choose_runs
 from tma_transpose.heuristics.tiles import choose_tiles
-from tma_transpose.planning.gpu import LINE_BYTES, Gpu
+from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.params import Method, TransposeParams
 from tma_transpose.planning.problem import Problem
-from tma_transpose.planning.run_plan import runs_obstacle
-from tma_transpose.planning.sides import arranged, is_transpose, layout_groups, tma_obstacle, transposing_operands
+from tma_transpose.planning.sides import arranged, is_transpose, tma_obstacle
 
 __all__ = ["choose_params", "is_output_smem_transpose"]
 
-RUNS_MIN_BYTES = 1_000_000
 TMA_FIELDS = ("is_output_smem_transpose", "use_tma_store", "interleave_rows")
 SUB_TILE_FIELDS = ("elements_per_chunk", "sub_tile_width", "lanes_along_free_side")
-
-
-def is_output_smem_transpose(problem: Problem) -> bool:
-    """The count rule: the smaller group of operands crosses swizzled shared memory.
-
-    Where all inputs have one layout and all outputs the other, that is `n_inputs > n_outputs`.
-    """
-    return layout_groups(problem)[0].outputs > 0
 
 
 def choose_params(problem: Problem, gpu: Gpu, given: TransposeParams | None = None) -> TransposeParams:
@@ -33,9 +24,9 @@ def choose_params(problem: Problem, gpu: Gpu, given: TransposeParams | None = No
     if params.method is None:
         params = replace(params, method=_choose_method(problem, gpu, params))
     _refuse_idle_fields(params)
-    params = params.filled(tile_order="output", store_cache_policy="normal")
+    params = params.filled(store_cache_policy="normal")
     if params.method == "runs":
-        return choose_runs(problem, gpu, params)
+        return choose_runs(problem, gpu, params.filled(tile_order="output"))
     if params.method == "tma":
         params = _choose_sides(problem, gpu, params)
     else:
@@ -49,31 +40,9 @@ def _choose_method(problem: Problem, gpu: Gpu, params: TransposeParams) -> Metho
         return "tma"
     if "whole_sectors" in given:
         return "runs"
-    may_use_runs = runs_obstacle(problem) is None and not given & set(SUB_TILE_FIELDS)
-    if may_use_runs and problem.moved_bytes >= RUNS_MIN_BYTES and not _fills_tma_tiles(problem, gpu):
-        return "runs"
-    return "tma" if is_transpose(problem) and _workable_modes(problem, gpu) else "registers"
-
-
-def _fills_tma_tiles(problem: Problem, gpu: Gpu) -> bool:
-    """Whether TMA can address both sides, and their rows fill most of a cache line."""
-    if not is_transpose(problem):
-        return False
-    tiled = arranged(problem, TransposeParams(method="registers"))
-    is_addressable = not any(tma_obstacle(tiled, operand, gpu) for operand in tiled.operands)
-    return is_addressable and min(tiled.sizes[-2:]) * tiled.operands[0].itemsize >= LINE_BYTES
-
-
-def _workable_modes(problem: Problem, gpu: Gpu) -> list[bool]:
-    """The values of is_output_smem_transpose whose side TMA can address, the count rule's first."""
-    modes = []
-    for mode in (rule := is_output_smem_transpose(problem), not rule):
-        if mode or any(group.inputs for group in layout_groups(problem)):
-            params = TransposeParams(is_output_smem_transpose=mode)
-            tiled = arranged(problem, params)
-            if any(tma_obstacle(tiled, operand, gpu) is None for operand in transposing_operands(tiled, params)):
-                modes.append(mode)
-    return modes
+    method = fastest_method(problem, gpu, may_use_runs=not given & set(SUB_TILE_FIELDS))
+    has_policy = {params.cache_policy, params.store_cache_policy} - {None, "normal"}
+    return "tma" if method == "registers" and has_policy else method
 
 
 def _refuse_idle_fields(params: TransposeParams) -> None:
@@ -95,7 +64,7 @@ def _choose_sides(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transp
     elif params.use_tma_store is False:
         params = params.filled(is_output_smem_transpose=False)
     params = params.filled(
-        is_output_smem_transpose=[*_workable_modes(problem, gpu), is_output_smem_transpose(problem)][0]
+        is_output_smem_transpose=[*workable_modes(problem, gpu), is_output_smem_transpose(problem)][0]
     )
     tiled = arranged(problem, params)
     can_load = any(tma_obstacle(tiled, operand, gpu) is None for operand in tiled.inputs)

@@ -12,9 +12,10 @@ from tma_transpose.planning.problem import Problem
 SECONDS_IN_FLIGHT = 3.2e-6
 
 
-def bytes_in_flight_per_sm(gpu: Gpu) -> float:
-    """Loads and stores together."""
-    return gpu.bytes_per_second * SECONDS_IN_FLIGHT / gpu.multiprocessors
+def resident_blocks(problem: Problem, gpu: Gpu, tiles: int) -> int:
+    """Too few blocks cost far more than too many, so the count is rounded up a little early."""
+    bytes_per_sm = gpu.bytes_per_second * SECONDS_IN_FLIGHT / gpu.multiprocessors
+    return max(int(bytes_per_sm * tiles / problem.moved_bytes + 0.6), 2)
 
 
 def is_small(problem: Problem, gpu: Gpu) -> bool:
@@ -25,6 +26,7 @@ def is_small(problem: Problem, gpu: Gpu) -> bool:
 def load_policy(problem: Problem, gpu: Gpu) -> CachePolicy:
     """A small input makes way for the output, which the next kernel then finds in L2: up to 12 points.
 
-    A large one is kept, so that a line which two tiles share is read once: 1 to 3 points.
+    On a large one evict_first slows the consumer. evict_last gains 1 to 3 points, but its lines stay in L2 afterwards,
+    and slow later kernels that need most of it.
     """
-    return "evict_first" if is_small(problem, gpu) else "evict_last"
+    return "evict_first" if is_small(problem, gpu) else "normal"

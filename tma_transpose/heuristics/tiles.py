@@ -6,12 +6,12 @@ The figures are shares of copy speed on an H100, from the sweeps that docs/perfo
 from dataclasses import dataclass
 from math import gcd, prod
 
-from tma_transpose.heuristics.memory import bytes_in_flight_per_sm, is_small, load_policy
+from tma_transpose.heuristics.memory import is_small, load_policy, resident_blocks
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.integers import ceil_div, ceil_power_of_two, floor_power_of_two
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.problem import Operand, Problem
-from tma_transpose.planning.sides import is_crossing, moves_by_tma
+from tma_transpose.planning.sides import is_crossing, is_transpose, moves_by_tma
 from tma_transpose.planning.tensor_map import MAX_BOX
 
 # DRAM serves 256-byte reads 2 to 3 points faster than 128-byte ones. Stores can be shorter, since neighbouring blocks
@@ -77,7 +77,10 @@ def choose_tiles(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpo
     )
     tile1, tile2 = _fitted(problem, gpu, params, operands, *_wanted_tile(problem, gpu, params, operands))
     params = _deal_to_threads(problem, gpu, params, operands, tile1, tile2)
+    # Blocks that follow the output are 2 to 5 points faster, unless another output lies the inputs' way.
+    follows_input = params.is_output_smem_transpose and any(operand.is_output for operand in free)
     return params.filled(
+        tile_order="input" if follows_input else "output",
         resident_blocks=_resident_blocks(problem, gpu, params, operands),
         cache_policy=load_policy(problem, gpu) if params.use_tma_load else "normal",
     )
@@ -88,14 +91,20 @@ def _wanted_tile(problem: Problem, gpu: Gpu, params: TransposeParams, operands: 
     widest, narrowest = operands.widest_free, operands.narrowest_crossing
     line, long_row = LINE_BYTES // narrowest, INPUT_ROW_BYTES // widest
     if not operands.staged:
-        return max(LINE_BYTES // widest, 2 * MIN_ROWS), line
-    if params.is_output_smem_transpose:  # the free side is the inputs', and one box takes the output
+        if is_small(problem, gpu) or not is_transpose(problem):
+            return max(LINE_BYTES // widest, 2 * MIN_ROWS), line
+        # One sub-tile for each thread, as wide as the input's alignment allows.
+        width = gcd(problem.sizes[-2], VECTOR_BYTES // narrowest)
+        return MIN_ROWS, min(2 * WARP * width, 2 * INPUT_ROW_BYTES // narrowest)
+    if params.is_output_smem_transpose:  # the free side is the inputs'
         if is_small(problem, gpu):
             return _one_wave(problem, gpu, [LINE_BYTES // widest, line // 2], growing=(0, 1))
-        return long_row, line
+        rows = max(OUTPUT_ROW_BYTES // narrowest, MIN_ROWS) if params.use_tma_load else line
+        return INPUT_ROW_BYTES // min(operand.itemsize for operand in operands.free), rows
     if not _starts_on(problem.outputs, SECTOR_BYTES):
         return long_row, line  # each end of an output's row cuts a sector, so the rows are long
-    rows = max((LINE_BYTES if params.use_tma_store else OUTPUT_ROW_BYTES) // widest, MIN_ROWS)
+    # In shared memory, rows shorter than a line would share banks.
+    rows = max((LINE_BYTES if operands.narrowest_staged(operands.free) else OUTPUT_ROW_BYTES) // widest, MIN_ROWS)
     if is_small(problem, gpu):
         return _one_wave(problem, gpu, [rows, line], growing=(1, 1))
     if operands.element_bytes(is_output=True) > operands.element_bytes(is_output=False):
@@ -153,13 +162,16 @@ def _deal_to_threads(
     # A warp covers a cache line of the free side: in shared memory that is each bank once.
     line = LINE_BYTES // (operands.narrowest_staged(operands.free) or operands.widest_free)
     lanes = gcd(WARP, max(line // chunk, WARP // gcd(WARP, tile2), 1), max(tile1 // chunk, 1))
+    is_crossed_plainly = [o.is_output for o in operands.whole if is_crossing(o) and o not in operands.staged]
+    if any(is_crossed_plainly):
+        lanes = min(lanes, max(SWIZZLE_ROWS, WARP // gcd(WARP, tile2)))  # or each lane would store to another sector
     lanes = params.lanes_along_free_side or lanes
     if params.tile_size2 is None:
         tile2 = max(tile2, WARP // lanes * (params.sub_tile_width or 1))
 
     # Eight rows fill the swizzle's pattern. More lanes than that along the free side need 16-byte accesses, whose
-    # phases are eight lanes each, to stay off each other's banks; so do plain loads, to fill their sectors.
-    access = 4 if lanes <= SWIZZLE_ROWS and operands.staged else VECTOR_BYTES
+    # phases are eight lanes each, to stay off each other's banks; so do plain ones, to fill their sectors.
+    access = 4 if lanes <= SWIZZLE_ROWS and operands.staged and not is_crossed_plainly else VECTOR_BYTES
     width = gcd(problem.sizes[-2], max(access // operands.narrowest_crossing, 1), max(tile2 * lanes // WARP, 1))
     width = params.sub_tile_width or width
     warps = max(tile1 * tile2 // (chunk * width * WARP), 1)
@@ -180,6 +192,6 @@ def _resident_blocks(problem: Problem, gpu: Gpu, params: TransposeParams, operan
     is_cheap = all(step.op in CHEAP_OPS for step in problem.program.steps)
     if not (params.use_tma_load and is_staged and is_cheap) or params.use_tma_store or is_small(problem, gpu):
         return None
-    tiles = _count_tiles(problem, params.given()["tile_size1"], params.given()["tile_size2"])
-    # Too few blocks cost far more than too many, so the count is rounded up a little early.
-    return min(max(int(bytes_in_flight_per_sm(gpu) * tiles / problem.moved_bytes + 0.6), 2), 32)
+    return resident_blocks(
+        problem, gpu, _count_tiles(problem, params.given()["tile_size1"], params.given()["tile_size2"])
+    )

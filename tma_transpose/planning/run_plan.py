@@ -5,7 +5,7 @@ from math import gcd, prod
 
 from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.planning.gpu import MAX_GRID, MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
-from tma_transpose.planning.integers import ceil_div, round_up
+from tma_transpose.planning.integers import ceil_div, ceil_power_of_two, round_up
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.problem import Operand, Problem, span
@@ -29,10 +29,9 @@ def tile_extents(problem: Problem, output_run: int, input_run: int) -> tuple[int
     for operand, wanted in ((source, input_run), (target, output_run)):
         inside = 1
         for axis in operand.axes_inside_out:
-            extent = max(ceil_div(wanted, inside), extents[axis])
-            sector = SECTOR_BYTES // gcd(SECTOR_BYTES, inside * operand.itemsize)
-            if extent >= sector:
-                extent = round_up(extent, sector)
+            # A run's outermost axis is cut at a power of two, which keeps whole sectors and banks in step.
+            rows = ceil_div(wanted, inside)
+            extent = max(ceil_power_of_two(rows) if inside > 1 else rows, extents[axis])
             # An axis that would leave a sliver for a second tile is taken whole, which joins its rows into one run.
             extents[axis] = problem.sizes[axis] if problem.sizes[axis] < 2 * extent else extent
             if extents[axis] < problem.sizes[axis]:
@@ -47,8 +46,8 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     given = params.given()
     source, target = problem.operands
     tile = tile_extents(problem, given["tile_size1"], given["tile_size2"])
-    store_rank = _run_rank(problem, target, tile)
-    granule, halo = _store_shift(problem, tile, store_rank, SECTOR_BYTES if params.whole_sectors else VECTOR_BYTES)
+    store_rank = run_rank(problem, target, tile)
+    granule, halo = store_shift(problem, tile, store_rank, SECTOR_BYTES if params.whole_sectors else VECTOR_BYTES)
     tiles = [ceil_div(size + extra, extent) for size, extra, extent in zip(problem.sizes, halo, tile, strict=True)]
     if prod(tiles) > MAX_GRID[0]:
         raise Unsupported(f"it takes {prod(tiles)} tiles, and a grid holds {MAX_GRID[0]}")
@@ -63,7 +62,7 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
         shared_strides=(),
         skew=0,
         input_order=tuple(source.axes_inside_out),
-        load_rank=_run_rank(problem, source, tile),
+        load_rank=run_rank(problem, source, tile),
         load_rows=0,
         load_vectors=0,
         store_rank=store_rank,
@@ -90,7 +89,7 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     )
 
 
-def _run_rank(problem: Problem, operand: Operand, tile: tuple[int, ...]) -> int:
+def run_rank(problem: Problem, operand: Operand, tile: tuple[int, ...]) -> int:
     """How many of the operand's innermost axes are contiguous within the tile."""
     inner, *outer = operand.axes_inside_out
     rank = 1
@@ -102,21 +101,21 @@ def _run_rank(problem: Problem, operand: Operand, tile: tuple[int, ...]) -> int:
     return rank
 
 
-def _starts_aligned(problem: Problem, operand: Operand, tile: tuple[int, ...], run_rank: int, unit: int) -> bool:
+def starts_aligned(problem: Problem, operand: Operand, tile: tuple[int, ...], rank: int, unit: int) -> bool:
     """Whether every run of every tile starts a multiple of `unit` bytes from an aligned address."""
-    last, *outer = operand.axes_inside_out[run_rank - 1 :]
+    last, *outer = operand.axes_inside_out[rank - 1 :]
     steps = [operand.strides[axis] for axis in outer]
     if tile[last] < problem.sizes[last]:
         steps.append(operand.strides[last] * tile[last])
     return operand.alignment == VECTOR_BYTES and all(step * operand.itemsize % unit == 0 for step in steps)
 
 
-def _store_shift(problem: Problem, tile: tuple[int, ...], run_rank: int, granule: int) -> tuple[int, tuple[int, ...]]:
+def store_shift(problem: Problem, tile: tuple[int, ...], rank: int, granule: int) -> tuple[int, tuple[int, ...]]:
     target = problem.outputs[0]
     halo = [0] * len(tile)
-    if _starts_aligned(problem, target, tile, run_rank, granule):
+    if starts_aligned(problem, target, tile, rank, granule):
         return 0, tuple(halo)
-    last = len(tile) - run_rank
+    last = len(tile) - rank
     # Only tiles that all shift by the same amount can hand their ends to their neighbours.
     if tile[last] < problem.sizes[last] and prod(tile[last:]) * target.itemsize % granule == 0:
         halo[last] = ceil_div(granule // target.itemsize - 1, prod(tile[last + 1 :]))
@@ -125,27 +124,27 @@ def _store_shift(problem: Problem, tile: tuple[int, ...], run_rank: int, granule
 
 def _with_shared_layout(kernel: RunKernel, problem: Problem) -> RunKernel:
     source, gathered = problem.inputs[0], len(kernel.tile) - 1
-    order, run_rank = kernel.input_order, kernel.load_rank
-    last = order[run_rank - 1]
-    is_aligned = _starts_aligned(problem, source, kernel.tile, run_rank, VECTOR_BYTES) and not kernel.halo[last]
+    order, rank = kernel.input_order, kernel.load_rank
+    last = order[rank - 1]
+    is_aligned = starts_aligned(problem, source, kernel.tile, rank, VECTOR_BYTES) and not kernel.halo[last]
     slack = 0 if is_aligned else VECTOR_BYTES - kernel.itemsize
     strides, skew, rows, inside = [0] * len(order), 0, kernel.loaded[last], kernel.itemsize
     for place, axis in enumerate(order):
         extent = kernel.loaded[axis]
         stride = inside
-        if place >= run_rank:
+        if place >= rank:
             stride += slack + (source.strides[axis] * kernel.itemsize - inside - slack) % VECTOR_BYTES
-        strides[axis] = stride if extent > 1 or place < run_rank else 0
+        strides[axis] = stride if extent > 1 or place < rank else 0
         inside += (extent - 1) * stride
         # Neighbouring lanes gather from rows one vector apart. An odd count of 16 bytes puts them in different banks.
         if axis == gathered and place > 0 and extent >= 2 * kernel.vector and stride * kernel.vector % 32 == 0:
             skew = VECTOR_BYTES
             inside += (extent - 1) // kernel.vector * skew
-            if place < run_rank:
-                run_rank, rows = place + 1, kernel.vector
-                is_aligned &= all(source.strides[a] * kernel.itemsize % VECTOR_BYTES == 0 for a in order[run_rank:])
+            if place < rank:
+                rank, rows = place + 1, kernel.vector
+                is_aligned &= all(source.strides[a] * kernel.itemsize % VECTOR_BYTES == 0 for a in order[rank:])
                 slack = 0 if is_aligned else VECTOR_BYTES - kernel.itemsize
-    vectors = ceil_div(rows * strides[order[run_rank - 1]] + slack, VECTOR_BYTES)
+    vectors = ceil_div(rows * strides[order[rank - 1]] + slack, VECTOR_BYTES)
     return replace(
-        kernel, shared_strides=tuple(strides), skew=skew, load_rank=run_rank, load_rows=rows, load_vectors=vectors
+        kernel, shared_strides=tuple(strides), skew=skew, load_rank=rank, load_rows=rows, load_vectors=vectors
     )

@@ -1,0 +1,87 @@
+"""Chooses among the three kernels, and which side of a TMA kernel transposes."""
+
+from math import prod
+
+from tma_transpose.heuristics.memory import is_small
+from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, Gpu
+from tma_transpose.planning.params import Method, TransposeParams
+from tma_transpose.planning.problem import Problem
+from tma_transpose.planning.run_plan import runs_obstacle
+from tma_transpose.planning.sides import (
+    arranged,
+    is_crossing,
+    is_transpose,
+    layout_groups,
+    moves_by_tma,
+    tma_obstacle,
+    transposing_operands,
+)
+
+# A run kernel is compiled for a narrow range of shapes. Below this it could save under a microsecond.
+RUNS_MIN_BYTES = 1_000_000
+# With less for each SM, a block's trip through shared memory is most of the time, and registers are 3 to 20 points
+# faster than runs.
+RUNS_MIN_BYTES_PER_SM = 32 * 1024
+MIN_MATRIX_BYTES = 2048  # a tile kernel's block takes at most one matrix of a batch, and less leaves its threads idle
+
+
+def is_output_smem_transpose(problem: Problem) -> bool:
+    """The count rule: the smaller group of operands crosses swizzled shared memory.
+
+    Where all inputs have one layout and all outputs the other, that is `n_inputs > n_outputs`.
+    """
+    return layout_groups(problem)[0].outputs > 0
+
+
+def workable_modes(problem: Problem, gpu: Gpu) -> list[bool]:
+    """The values of is_output_smem_transpose whose side TMA can address, the count rule's first."""
+    modes = []
+    for mode in (rule := is_output_smem_transpose(problem), not rule):
+        if mode or any(group.inputs for group in layout_groups(problem)):
+            params = TransposeParams(is_output_smem_transpose=mode)
+            tiled = arranged(problem, params)
+            if any(tma_obstacle(tiled, operand, gpu) is None for operand in transposing_operands(tiled, params)):
+                modes.append(mode)
+    return modes
+
+
+def fastest_method(problem: Problem, gpu: Gpu, may_use_runs: bool) -> Method:
+    if may_use_runs and runs_obstacle(problem) is None and problem.moved_bytes >= RUNS_MIN_BYTES:
+        return _method_for_copy(problem, gpu)
+    return "tma" if is_transpose(problem) and _tma_beats_registers(problem, gpu) else "registers"
+
+
+def _tma_beats_registers(problem: Problem, gpu: Gpu) -> bool:
+    if not (modes := workable_modes(problem, gpu)):
+        return False
+    params = TransposeParams(is_output_smem_transpose=modes[0], use_tma_load=True, use_tma_store=modes[0])
+    tiled = arranged(problem, params)
+    plain = [o for o in tiled.operands if all(o.strides[-2:]) and not moves_by_tma(tiled, o, params, gpu)]
+    has_tma_loads = any(moves_by_tma(tiled, operand, params, gpu) for operand in tiled.inputs)
+    if has_tma_loads and modes[0] == is_output_smem_transpose(problem):
+        return True
+    # Threads lie along the free side, so plain accesses across it are short: 5 to 30 points under registers.
+    # A TMA store alone adds latency, which costs a small tensor 10 points.
+    return not any(map(is_crossing, plain)) and (has_tma_loads or not is_small(problem, gpu))
+
+
+def _method_for_copy(problem: Problem, gpu: Gpu) -> Method:
+    tiled = arranged(problem, TransposeParams(method="registers"))
+    source, target = tiled.operands
+    if prod(tiled.sizes[-2:]) * source.itemsize < MIN_MATRIX_BYTES:
+        return "runs"
+    if is_transpose(problem) and tma_obstacle(tiled, source, gpu) is None:
+        input_row, output_row = (size * source.itemsize for size in tiled.sizes[-2:])
+        is_addressable = tma_obstacle(tiled, target, gpu) is None
+        if is_small(problem, gpu):
+            # An odd output row costs little while one tile holds all of it.
+            if input_row >= LINE_BYTES // 2 and (is_addressable or 2 * VECTOR_BYTES <= output_row <= 2 * LINE_BYTES):
+                return "tma"
+        else:
+            # Short rows must be neighbours in memory. Otherwise only a run kernel's tile, over more axes, joins them.
+            rows = ((input_row, source.strides[-1]), (output_row, target.strides[-2]))
+            if is_addressable and all(
+                row >= 2 * LINE_BYTES or LINE_BYTES // 2 <= row == pitch * source.itemsize for row, pitch in rows
+            ):
+                return "tma"
+    return "runs" if problem.moved_bytes >= RUNS_MIN_BYTES_PER_SM * gpu.multiprocessors else "registers"
