@@ -19,12 +19,12 @@ MAX_TILE_BYTES = 32 * 1024
 LOAD_COST = 0.5
 SPLIT_LOAD_COST = 8  # where it starts within a cache line, or the tensor is small and each request's latency shows
 STORE_COST = 1
-SHIFT_COST = 2  # more, where its stores start within a cache line
+SHIFT_COST = 4  # more, where its stores start within a cache line
 CUT_COST = 24  # more again, where its ends are stored element by element
 # What a block costs, as a share of the time: starting it, and holding its tile. The sum is least at 8 KB.
 BLOCK_COST_BYTES = 32
 TILE_COST_PER_BYTE = 5e-7
-IDLE_THREAD_COST = 0.3  # at one byte an element; wider elements leave more time to spare
+IDLE_THREAD_COST = 0.5  # at one byte an element; wider elements leave more time to spare
 LAST_WAVE_COST = 0.1
 BULK_MIN_BYTES = 512  # one bulk copy of fewer bytes takes longer than a 16-byte copy from each of many threads
 
