@@ -29,6 +29,7 @@ def plot_bench(table: pd.DataFrame, path: Path) -> None:
     axes = figure.subplots()
     for place, (candidate, column) in enumerate(shares.items()):
         axes.scatter(column, shares.index, label=candidate, marker="oDs^vP*X"[place % 8], s=24, zorder=20 - place)
+    axes.set_yticks(range(len(shares)), shares.index, parse_math=False)
     axes.axvline(100, color="grey", linewidth=0.8)
     axes.set(xlabel=f"% of copy speed, {table['gpu'].iloc[0]}", xlim=(0, None), ylim=(len(shares) - 0.5, -0.5))
     axes.grid(axis="y", alpha=0.3)
@@ -49,7 +50,8 @@ def _heat_maps(table: pd.DataFrame, is_timed: bool) -> Figure | None:
     figure.suptitle(f"{measure}, {table['gpu'].iloc[0]}")
     for place, (_, case) in enumerate(cases, 1):
         cells = case.pivot_table(measure, down, across, best)
-        axes = figure.add_subplot(rows, columns, place, title=case["name"].iloc[0], xlabel=across, ylabel=down)
+        axes = figure.add_subplot(rows, columns, place, xlabel=across, ylabel=down)
+        axes.set_title(case["name"].iloc[0], parse_math=False)
         axes.imshow(cells, cmap="YlGn" if is_timed else "YlGn_r", aspect="auto", alpha=0.6)
         for ticks, labels in ((axes.set_xticks, cells.columns), (axes.set_yticks, cells.index)):
             ticks(range(len(labels)), [str(label).removesuffix(".0") for label in labels])

@@ -173,11 +173,14 @@ def fusions(draw, max_elements):
 
 def plan_case(case, problem, gpu=H100):
     """Parameters that are illegal must say so. The heuristic's then take their place."""
-    try:
-        return make_plan(problem, gpu, TransposeParams(**case.params))
-    except (InvalidParams, ValidationError) as refusal:
-        assert case.params and len(str(refusal)) > 30
-        return make_plan(problem, gpu)
+    for params in (case.params, {}):
+        try:
+            return make_plan(problem, gpu, TransposeParams(**params))
+        except (InvalidParams, ValidationError) as refusal:
+            assert params and len(str(refusal)) > 30
+        except Unsupported as refusal:
+            assert "too small to fill a block" in str(refusal)
+    return make_plan(problem, gpu, TransposeParams(method="registers"))
 
 
 def check_case(case, device):

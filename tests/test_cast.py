@@ -54,3 +54,10 @@ def test_opcheck_and_torch_compile(device, launches):
 def test_bad_input_names_its_cause(x, dtype, scale, message):
     with pytest.raises(ValueError, match=message):
         tt.cast_transpose(x, dtype, scale)
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_a_parameter_is_cast_with_no_gradient(backend, device, launches):
+    weight = torch.nn.Parameter(torch.randn(48, 80, device=device))
+    function = torch.compile(tt.cast_transpose, fullgraph=True, backend=backend) if backend else tt.cast_transpose
+    assert not any(result.requires_grad for result in function(weight, FP8)) and len(launches) == 1

@@ -1,5 +1,8 @@
 """`fuse`, against the same function in eager PyTorch."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from support import assert_identical, plan_of
@@ -115,3 +118,44 @@ def test_it_gets_the_flags_plan(workload):
     targets = operation.function(workload.dims), operation.definition(workload.dims, inputs)
     assert plan_of(targets[0], inputs).params == plan_of(targets[1], inputs).params
     assert all(tt.explain(target, inputs).reason is None for target in targets)
+
+
+@torch.library.custom_op("tests::gelu", mutates_args=())
+def other_gelu(x: torch.Tensor) -> torch.Tensor:
+    return x * torch.sigmoid(1.702 * x)
+
+
+other_gelu.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize(
+    ("function", "dtype", "reason"),
+    [
+        (other_gelu, torch.float32, "custom op `tests::gelu`"),
+        (lambda x: x**x, torch.int32, "raises integers to a power"),
+        (lambda x: x.to(torch.float8_e8m0fnu), torch.float32, "NVRTC cannot compile it for sm_90a"),
+        (lambda x: x.floor() + x.round(), torch.int32, None),
+        (torch.no_grad()(torch.neg), torch.float32, None),
+        (lambda x: tt.transpose(x, pad=True), torch.float32, None),
+        (lambda x: tt.cast_transpose(x, torch.float8_e4m3fn, 2.0)[0], torch.float32, None),
+    ],
+)
+def test_explain_compiles_or_says_why_not(function, dtype, reason):
+    found = tt.explain(lambda x: function(x).T.contiguous(), [torch.empty(48, 62, dtype=dtype, device="meta")])
+    assert found.reason is None if reason is None else reason in found.reason
+
+
+def test_a_default_device_changes_nothing(device, launches):
+    with torch.device(device):
+        x = torch.randn(48, 64)
+        assert torch.equal(tt.fuse(lambda x: tt.transpose(x) * 2, strict=True)(x), x.T * 2) and len(launches) == 1
+
+
+@tt.fuse
+def negated(x):
+    return -x.T.contiguous()
+
+
+def test_it_can_be_copied_and_pickled():
+    assert pickle.loads(pickle.dumps(negated)) is negated
+    assert copy.deepcopy(tt.fuse(torch.neg, strict=True)).fn is torch.neg

@@ -156,6 +156,16 @@ def test_illegal_parameters_are_named(params, message):
         copy_plan((4096, 4096), (1, 0), torch.float32, **params)
 
 
+def test_a_fusion_over_tiny_matrices_is_left_to_stock_nvfuser():
+    with pytest.raises(tt.Unsupported, match="batch of 4 x 4 matrices"):
+        plan_of(*summed(2, 1, (10**6, 4, 4)))
+    assert plan_of(*summed(2, 1, (10**6, 4, 4)), method="registers").kernel.batch_rank == 1
+
+
+def test_a_single_axis_fills_a_tile():
+    assert plan_of(lambda x: x * 2, [meta(8192, 8192)]).kernel.threads == 256
+
+
 def test_the_run_kernel_takes_only_copies():
     with pytest.raises(tt.InvalidParams, match="not a plain copy"):
         plan_of(*summed(2, 1), method="runs")

@@ -65,6 +65,18 @@ def test_out_leaves_its_surroundings_alone(device, launches):
     out.assert_surroundings_untouched()
 
 
+@pytest.mark.parametrize(("rows", "dtype"), [(3, torch.float16), (7, torch.uint8)])
+def test_short_padded_rows(rows, dtype, device, launches):
+    x = random_bits((rows, 2**20 if device == "cuda" else 100_000), dtype, device)
+    assert_identical(tt.transpose(x, pad=True).contiguous(), x.T.contiguous())
+    assert len(launches) == 1
+
+
+def test_out_may_be_a_lazy_view(device):
+    x, out = torch.randn(2, 16, 16, dtype=torch.complex64, device=device)
+    assert torch.equal(tt.transpose(x, out=out.conj()), x.T)
+
+
 @pytest.mark.parametrize("shift", [0, 100])
 def test_out_may_overlap_the_input(shift, device, launches):
     memory = torch.randn(200 * 200 + shift, device=device)
@@ -80,6 +92,7 @@ def test_out_may_overlap_the_input(shift, device, launches):
         (lambda x: tt.permute(x, (0, 0)), ValueError, "each of the tensor's 2 dimensions once"),
         (lambda x: tt.permute(x, (0, 2)), IndexError, "dimension 2 is out of range"),
         (lambda x: tt.permute([1], (0,)), TypeError, "must be a tensor"),
+        (lambda x: tt.transpose(x.to_sparse()), ValueError, "sparse"),
         (lambda x: tt.transpose(x, out=x), ValueError, r"out has shape \(4, 6\)"),
         (lambda x: tt.transpose(x, out=x.T.double()), ValueError, "out has dtype"),
         (lambda x: tt.transpose(x, out=x.T.clone(), pad=True), ValueError, "Give one of them"),

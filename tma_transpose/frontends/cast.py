@@ -8,6 +8,7 @@ from torch import Tensor
 from tma_transpose.frontends.permute import REMEMBERED_SHAPES, transpose
 from tma_transpose.frontends.portable import call_or_none, is_dtensor, is_observed
 from tma_transpose.frontends.recipe import Recipe
+from tma_transpose.frontends.tracing import is_being_fused
 from tma_transpose.planning.problem import dense_strides
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, info_of, is_lazy, signature
@@ -27,17 +28,18 @@ def cast_transpose(x: Tensor, dtype: torch.dtype, scale: Tensor | float | None =
     tensor, number = (scale, 1.0) if isinstance(scale, Tensor) else (None, 1.0 if scale is None else float(scale))
     if tensor is not None:
         _check_scale(x, tensor)
-    if is_dtensor(x):
+    if x.requires_grad or (tensor is not None and tensor.requires_grad):
+        x, tensor = x.detach(), None if tensor is None else tensor.detach()
+    is_watched = torch.compiler.is_compiling() or is_observed()
+    if is_dtensor(x) or (is_watched and not torch.compiler.is_compiling() and is_being_fused()):
         return (cast := _cast(x, dtype, tensor, number).contiguous()), transpose(cast)
-    is_direct = not torch.compiler.is_compiling() and not is_observed() and all(map(_is_bare, (x, tensor)))
+    is_direct = not is_watched and all(map(_is_bare, (x, tensor)))
     results: tuple[Tensor, Tensor] = (_run if is_direct else _cast_transpose_op)(x, dtype, tensor, number)
     return results
 
 
 def _is_bare(x: Tensor | None) -> bool:
-    return x is None or (
-        type(x) in PLAIN_TYPES and not is_lazy(x) and not (x.requires_grad and torch.is_grad_enabled())
-    )
+    return x is None or (type(x) in PLAIN_TYPES and not is_lazy(x))
 
 
 def _check_scale(x: Tensor, scale: Tensor) -> None:

@@ -1,6 +1,7 @@
 """`fuse`: a function of permutes, reshapes and pointwise torch ops, as one kernel."""
 
 import functools
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -53,6 +54,12 @@ class Fused:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """As a decorator it has taken its function's name, and is pickled by that. Its caches never travel."""
+        name = getattr(self, "__qualname__", "")
+        is_global = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_global else (Fused, (self.fn, self.params, self._strict))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_observed():

@@ -26,13 +26,17 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
     `out` receives the result; it may have any strides, and may overlap `x`. `pad` rounds the pitch of a new
     output up to 16 bytes, and leaves the padding unwritten.
     """
-    if not torch.compiler.is_compiling() and out is None and _is_bare(x) and not is_observed():
+    if not torch.compiler.is_compiling() and out is None and not is_observed() and _is_bare(x):
         return _copy(x, tuple(dims), pad)  # the dispatcher alone would cost more than an eager call
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+    if x.layout is not torch.strided or x.is_nested or x.is_quantized:
+        raise ValueError("x is sparse, nested or quantized, and only a dense tensor has strides to permute")
     order = _checked_dims(dims, x.dim())
     if out is not None:
         _check_out(x, order, out, pad)
+        if not torch.compiler.is_compiling() and is_lazy(out):
+            return out.copy_(permute(x, order))
         torch.ops.tma_transpose.permute_out(x, order, out)
         return out
     if is_dtensor(x):

@@ -62,7 +62,7 @@ def _hardsigmoid(f: Formula, x: Any) -> Any:
 
 def _softplus(f: Formula, x: Any, beta: float = 1, threshold: float = 20) -> Any:
     scaled = _scaled(f, x, beta)
-    return f("where", f("gt", scaled, threshold), x, _scaled(f, f("log1p", f("exp", scaled)), 1 / beta))
+    return f("where", f("gt", scaled, threshold), x, f("div", f("log1p", f("exp", scaled)), beta))
 
 
 def _elu(f: Formula, x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import cache
 
 import torch
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 
 from tma_transpose.codegen.stack import find_stack
 from tma_transpose.errors import SetupError, Unsupported
@@ -47,10 +49,11 @@ def warn_once(cause: str) -> None:
 
 def is_observed() -> bool:
     """Whether a tracer, a mode or a transform is watching, which a direct launch would bypass."""
-    return (
-        bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or torch._C._len_torch_function_stack())
-        or is_transformed()
-    )
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or is_transformed():
+        return True
+    # A default device is a mode too, and watches nothing.
+    has_modes = bool(torch._C._len_torch_function_stack())
+    return has_modes and any(not isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
 
 
 def is_transformed() -> bool:

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from tma_transpose.frontends.fuse import Fused, analyze_function
 from tma_transpose.planning.analysis import Analysis
 
 
 def analyze_target(target: Any, inputs: Sequence[Any]) -> tuple[Analysis, list[Any]]:
     """The analysis, and the arguments of its kernel."""
+    if isinstance(inputs, Tensor):
+        raise TypeError("inputs must be a list or a tuple of the arguments, not one tensor")
     if callable(target):
         return analyze_function(target.fn if isinstance(target, Fused) else target, inputs)
     if not hasattr(target, "fusion"):

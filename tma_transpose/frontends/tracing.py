@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -19,14 +19,31 @@ from tma_transpose.errors import Unsupported
 from tma_transpose.frontends.translation import require_fusable
 from tma_transpose.runtime.signature import Signature, is_lazy, require_plain, signature
 
-PROPERTIES = ("shape", "ndim", "dtype", "device", "is_cuda", "is_cpu", "layout", "requires_grad", "itemsize")
+PROPERTIES = (
+    "shape",
+    "ndim",
+    "dtype",
+    "device",
+    "is_cuda",
+    "is_cpu",
+    "layout",
+    "requires_grad",
+    "itemsize",
+    "is_nested",
+    "is_quantized",
+)
 METHODS = ("size", "dim", "stride", "numel", "is_contiguous", "is_floating_point", "element_size", "__len__")
 QUERIES = {
     *(getattr(Tensor, name).__get__ for name in PROPERTIES),
     *(getattr(Tensor, name) for name in METHODS),
     torch.numel,
+    torch._C._set_grad_enabled,
     torch.is_floating_point,
 }
+
+
+def is_being_fused() -> bool:
+    return any(isinstance(mode, Trace) for mode in _get_current_function_mode_stack())
 
 
 class NoKernels(Unsupported):

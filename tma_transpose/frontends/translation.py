@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 RESHAPES = ("view", "_unsafe_view", "unsqueeze", "squeeze", "clone", "alias", "detach")
 VIEWS = (*RESHAPES, "permute", "transpose", "t", "expand", "slice")
+ROUNDINGS = ("floor", "ceil", "round", "trunc")  # of integers, they are copies
 FILLS: dict[str, Formula] = {
     "scalar_tensor": lambda x: x,
     "zeros_like": lambda x: 0,
@@ -30,6 +31,9 @@ def require_fusable(op: Any) -> None:
     name = op.overloadpacket.__name__
     if op._schema.is_mutable:
         raise Unsupported(f"it writes in place, with `{name}`")
+    is_ours = op.name() == "tma_transpose::permute"
+    if op.namespace != "aten" and not is_ours:
+        raise Unsupported(f"it uses the custom op `{op.name()}`")
     if name not in (*VIEWS, *FILLS, *FORMULAS, "_to_copy") or op.__name__ in ("view.dtype", "round.decimals"):
         raise Unsupported(f"it uses `{op.__name__}`, which is neither a permute, a reshape nor a known pointwise op")
 
@@ -75,7 +79,7 @@ class Translation:
         name, result = node.op.overloadpacket.__name__, node.tensor
         if name in FILLS:
             return _rounded(FILLS[name](*node.args), result.dtype)
-        if name in FORMULAS:
+        if name in FORMULAS and (name not in ROUNDINGS or result.is_floating_point()):
             return self._compute(name, node)
         source, value = node.args[0], self._values[id(node.args[0])]
         if source.device != result.device:
@@ -109,7 +113,11 @@ class Translation:
             dtype = torch.result_type(node.args[0], node.args[-1])
         if any(isinstance(x, Tensor) and x.is_complex() for x in (*node.args, node.tensor)):
             raise Unsupported("it computes with complex numbers")
-        if name == "pow" and not dtype.is_floating_point and node.args[1] not in (2, 3):
+        if (
+            name == "pow"
+            and not dtype.is_floating_point
+            and (isinstance(node.args[1], Tensor) or node.args[1] not in (2, 3))
+        ):
             raise Unsupported("it raises integers to a power")
         working = dtype_name(torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype)
 
@@ -139,7 +147,7 @@ class Translation:
 
 
 def _rounded(number: Any, dtype: torch.dtype) -> Any:
-    wide = torch.float64 if isinstance(number, float) else None
+    wide = torch.float64 if isinstance(number, float) or dtype.is_floating_point else None
     return torch.tensor(number, dtype=wide, device="cpu").to(dtype).item()
 
 

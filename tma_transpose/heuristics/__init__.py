@@ -20,7 +20,9 @@ SUB_TILE_FIELDS = ("elements_per_chunk", "sub_tile_width", "lanes_along_free_sid
 def choose_params(problem: Problem, gpu: Gpu, given: TransposeParams | None = None) -> TransposeParams:
     if not problem.inputs:
         raise Unsupported("it has no tensor inputs")
-    params = given or TransposeParams()
+    params = TransposeParams() if given is None else given
+    if not isinstance(params, TransposeParams):
+        raise TypeError(f"params must be a TransposeParams, not a {type(params).__name__}")
     if params.method is None:
         params = replace(params, method=_choose_method(problem, gpu, params))
     _refuse_idle_fields(params)

@@ -2,6 +2,7 @@
 
 from math import prod
 
+from tma_transpose.errors import Unsupported
 from tma_transpose.heuristics.memory import is_small
 from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, Gpu
 from tma_transpose.planning.params import Method, TransposeParams
@@ -23,6 +24,7 @@ RUNS_MIN_BYTES = 1_000_000
 # faster than runs.
 RUNS_MIN_BYTES_PER_SM = 32 * 1024
 MIN_MATRIX_BYTES = 2048  # a tile kernel's block takes at most one matrix of a batch, and less leaves its threads idle
+MIN_FUSED_MATRIX_BYTES = 1024  # read and written. At half of this, tiles reach 40% of copy speed.
 
 
 def is_output_smem_transpose(problem: Problem) -> bool:
@@ -48,7 +50,20 @@ def workable_modes(problem: Problem, gpu: Gpu) -> list[bool]:
 def fastest_method(problem: Problem, gpu: Gpu, may_use_runs: bool) -> Method:
     if may_use_runs and runs_obstacle(problem) is None and problem.moved_bytes >= RUNS_MIN_BYTES:
         return _method_for_copy(problem, gpu)
+    _refuse_tiny_matrices(problem)
     return "tma" if is_transpose(problem) and _tma_beats_registers(problem, gpu) else "registers"
+
+
+def _refuse_tiny_matrices(problem: Problem) -> None:
+    """Stock nvFuser asserts on an offset pointer, so those stay with us, however slow."""
+    tiled = arranged(problem, TransposeParams(method="registers"))
+    matrix_bytes = problem.moved_bytes // prod(tiled.sizes[:-2])
+    is_aligned = all(operand.alignment == VECTOR_BYTES for operand in problem.operands)
+    if matrix_bytes < MIN_FUSED_MATRIX_BYTES and problem.moved_bytes >= RUNS_MIN_BYTES and is_aligned:
+        raise Unsupported(
+            f"it is a batch of {tiled.sizes[-2]} x {tiled.sizes[-1]} matrices, too small to fill a block each. "
+            "method='registers' runs it all the same."
+        )
 
 
 def _tma_beats_registers(problem: Problem, gpu: Gpu) -> bool:

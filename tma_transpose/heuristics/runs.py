@@ -38,12 +38,13 @@ def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpos
     candidates = {tile_extents(problem, *runs): runs for runs in wanted}
     tile = min(candidates, key=lambda tile: _waste(problem, gpu, tile))
 
-    vectors = ceil_div(prod(tile) * source.itemsize, VECTOR_BYTES)
+    stored = prod(tile[-run_rank(problem, problem.outputs[0], tile) :])
+    vectors = prod(tile) // stored * ceil_div(stored * source.itemsize, VECTOR_BYTES)
     # Four vectors spread a thread's index arithmetic well. Two are faster while the GPU has threads to spare.
     has_spare_threads = problem.moved_bytes // 2 <= 2 * VECTOR_BYTES * gpu.multiprocessors * gpu.threads_per_sm
-    chunks = max(
-        min(2 if has_spare_threads else 4, vectors // (2 * WARP)), ceil_div(2 * vectors, MAX_THREADS_PER_BLOCK)
-    )
+    chunks = min(2 if has_spare_threads else 4, vectors // (2 * WARP))
+    shifted_vectors = vectors + prod(tile) // stored * SECTOR_BYTES // VECTOR_BYTES
+    chunks = max(chunks, ceil_div(shifted_vectors, MAX_THREADS_PER_BLOCK))
     is_bulk = _run_bytes(problem, source, tile) >= BULK_MIN_BYTES or params.cache_policy not in (None, "normal")
     params = params.filled(use_tma_load=is_bulk)
     # Gathering single bytes takes long enough that the memory would idle under a cap.

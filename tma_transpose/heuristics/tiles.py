@@ -20,6 +20,7 @@ INPUT_ROW_BYTES = 256
 OUTPUT_ROW_BYTES = 64
 MIN_ROWS = 32  # with fewer, a TMA tile is too small to pay for its block
 MAX_INPUT_BYTES = 32 * 1024  # for one block, shared among the inputs, so that four or more blocks fit on an SM
+MAX_PLAIN_SIDE = 4096  # with no box to limit it, a single axis can fill a tile
 THREADS = 256
 SMALL_THREADS = 128  # 16 blocks then fit on an SM, which takes a small tensor in one wave
 SWIZZLE_ROWS = 8
@@ -136,6 +137,7 @@ def _fitted(
     """Within the tensor, the inputs' budget, shared memory and the box's limit, and never zero."""
     swizzled_size, free_size = problem.sizes[-2:]
     narrowest, staged = operands.narrowest_crossing, operands.staged
+    longest = MAX_BOX if staged else MAX_PLAIN_SIDE
     elements = MAX_INPUT_BYTES // max(operands.element_bytes(is_output=False), 1)
     if staged:  # two blocks have to fit, so that one loads while the other stores
         elements = min(elements, gpu.shared_bytes_to_admit(2) // sum(operand.itemsize for operand in staged))
@@ -144,12 +146,12 @@ def _fitted(
     tile2 = min(tile2, ceil_power_of_two(swizzled_size), max(wanted // MIN_ROWS, LINE_BYTES // narrowest))
     tile2 = params.tile_size2 or max(tile2, VECTOR_BYTES // narrowest if staged else 1)
     # What a narrow tensor takes from one side goes to the other.
-    tile1 = min(floor_power_of_two(wanted // tile2), MAX_BOX, ceil_power_of_two(free_size))
+    tile1 = min(floor_power_of_two(wanted // tile2), longest, ceil_power_of_two(free_size))
     if staged:
         tile1 = max(tile1, SWIZZLE_ROWS, VECTOR_BYTES // operands.narrowest_staged(staged))
     tile1 = params.tile_size1 or max(tile1, (params.elements_per_chunk or 1) * (params.lanes_along_free_side or 1))
     if params.tile_size2 is None:
-        tile2 = max(tile2, min(floor_power_of_two(wanted // tile1), ceil_power_of_two(swizzled_size), MAX_BOX))
+        tile2 = max(tile2, min(floor_power_of_two(wanted // tile1), ceil_power_of_two(swizzled_size), longest))
     return tile1, tile2
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from tma_transpose.errors import CudaError
+from tma_transpose.errors import CudaError, Unsupported
 
 # nvFuser's own options, so that arithmetic rounds as it does in stock kernels.
 OPTIONS = ("--std=c++17", "-default-device", "-DNDEBUG", "--diag-suppress=177", "--ptxas-options=-v")
@@ -40,6 +40,10 @@ def compile_source(text: str, architecture: str, options: Sequence[str] = ()) ->
         flags = [f"--gpu-architecture={architecture}", *OPTIONS, *options, *["--no-cache"] * (version() >= (12, 9))]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
         log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0")
+        if status == nvrtc.nvrtcResult.NVRTC_ERROR_COMPILATION:
+            # nvFuser lowers some operations that have no code for a dtype, or no instruction on this GPU.
+            errors = [line.strip() for line in log.splitlines() if "error" in line]
+            raise Unsupported(f"NVRTC cannot compile it for {architecture}: {' '.join(errors[:2]) or log}")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             raise CudaError(f"NVRTC failed with {status.name}:\n{log}")
         cubin = read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
