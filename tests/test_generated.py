@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from cases import check_case, copies, fusions, plan_case
 from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis.internal.conjecture import providers
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.planning.gpu import KNOWN_GPUS
@@ -15,6 +16,12 @@ from tma_transpose.validators import validate
 KINDS = {"copies": copies, "fusions": fusions}
 GPU_SEEDS, GPU_CASES_PER_SEED = 16, 70  # for each kind: 2,240 in all
 FIRST_SEED = int(os.environ.get("TMA_TRANSPOSE_TEST_SEED", "0"))
+
+
+@pytest.fixture(autouse=True)
+def same_cases_in_every_worker(monkeypatch):
+    """Hypothesis mixes in constants from whichever of our modules are loaded, which would defeat the seed."""
+    monkeypatch.setattr(providers, "_get_local_constants", providers.Constants)
 
 
 def for_all(strategy, count, number, check):

@@ -166,6 +166,10 @@ def test_a_single_axis_fills_a_tile():
     assert plan_of(lambda x: x * 2, [meta(8192, 8192)]).kernel.threads == 256
 
 
+def test_a_gather_across_several_axes_spreads_over_the_banks():
+    assert tt.validators.bank_conflict_ways(copy_plan((9, 16, 870560), (2, 1, 0), torch.float16)) <= 4
+
+
 def test_the_run_kernel_takes_only_copies():
     with pytest.raises(tt.InvalidParams, match="not a plain copy"):
         plan_of(*summed(2, 1), method="runs")

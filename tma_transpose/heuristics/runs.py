@@ -4,14 +4,17 @@ The costs are a fit to sweeps of 150 shapes on an H100, which docs/performance.m
 """
 
 from itertools import product
-from math import prod
+from math import inf, prod
+from operator import itemgetter
 
 from tma_transpose.heuristics.memory import is_small, load_policy, resident_blocks
 from tma_transpose.planning.gpu import LINE_BYTES, MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.integers import ceil_div
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.problem import Operand, Problem
-from tma_transpose.planning.run_plan import run_rank, runs_obstacle, starts_aligned, store_shift, tile_extents
+from tma_transpose.planning.run_kernel import RunKernel
+from tma_transpose.planning.run_plan import lay_out, run_rank, runs_obstacle, starts_aligned, tile_extents
+from tma_transpose.validators.bank_conflicts import access_costs
 
 RUN_BYTES = [2**power for power in range(6, 15)]
 MAX_TILE_BYTES = 32 * 1024
@@ -25,7 +28,10 @@ CUT_COST = 24  # more again, where its ends are stored element by element
 BLOCK_COST_BYTES = 32
 TILE_COST_PER_BYTE = 5e-7
 IDLE_THREAD_COST = 0.5  # at one byte an element; wider elements leave more time to spare
+HALO_COST = 0.1  # likewise. L2 serves most of those rows, so they cost only instructions.
 LAST_WAVE_COST = 0.1
+CYCLES_PER_SECOND = 1.75e9
+FREE_GATHER_SHARE = 0.7
 BULK_MIN_BYTES = 512  # one bulk copy of fewer bytes takes longer than a 16-byte copy from each of many threads
 
 
@@ -36,16 +42,13 @@ def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpos
     sizes = [run // source.itemsize for run in RUN_BYTES]
     wanted = product(*([given] if given else sizes for given in (params.tile_size1, params.tile_size2)))
     candidates = {tile_extents(problem, *runs): runs for runs in wanted}
-    tile = min(candidates, key=lambda tile: _waste(problem, gpu, tile))
-
-    stored = prod(tile[-run_rank(problem, problem.outputs[0], tile) :])
-    vectors = prod(tile) // stored * ceil_div(stored * source.itemsize, VECTOR_BYTES)
+    kernel = _least_wasteful(problem, gpu, list(candidates))
+    tile, vectors = kernel.tile, kernel.store_runs * kernel.store_vectors
     # Four vectors spread a thread's index arithmetic well. Two are faster while the GPU has threads to spare.
     has_spare_threads = problem.moved_bytes // 2 <= 2 * VECTOR_BYTES * gpu.multiprocessors * gpu.threads_per_sm
     chunks = min(2 if has_spare_threads else 4, vectors // (2 * WARP))
-    shifted_vectors = vectors + prod(tile) // stored * SECTOR_BYTES // VECTOR_BYTES
-    chunks = max(chunks, ceil_div(shifted_vectors, MAX_THREADS_PER_BLOCK))
-    is_bulk = _run_bytes(problem, source, tile) >= BULK_MIN_BYTES or params.cache_policy not in (None, "normal")
+    chunks = max(chunks, ceil_div(vectors, MAX_THREADS_PER_BLOCK))
+    is_bulk = kernel.load_vectors * VECTOR_BYTES >= BULK_MIN_BYTES or params.cache_policy not in (None, "normal")
     params = params.filled(use_tma_load=is_bulk)
     # Gathering single bytes takes long enough that the memory would idle under a cap.
     is_capped = source.itemsize > 1 and not is_small(problem, gpu)
@@ -62,20 +65,38 @@ def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpos
     )
 
 
-def _waste(problem: Problem, gpu: Gpu, tile: tuple[int, ...]) -> float:
+def _least_wasteful(problem: Problem, gpu: Gpu, tiles: list[tuple[int, ...]]) -> RunKernel:
+    fitting = [tile for tile in tiles if prod(tile) * problem.inputs[0].itemsize <= MAX_TILE_BYTES]
+    kernels = (lay_out(problem, tile, SECTOR_BYTES) for tile in fitting or [min(tiles, key=prod)])
+    ranked = sorted(((_waste(problem, gpu, kernel), kernel) for kernel in kernels), key=itemgetter(0))
+    best, least = ranked[0][1], inf
+    for waste, kernel in ranked:
+        if waste >= least:  # counting conflicts is slow, and they only add
+            break
+        if (total := waste + _conflict_waste(gpu, kernel)) < least:
+            best, least = kernel, total
+    return best
+
+
+def _conflict_waste(gpu: Gpu, kernel: RunKernel) -> float:
+    """Shared memory makes one pass a cycle. Past a share of that, the gather sets the pace and DRAM waits."""
+    passes = sum(cost.wavefronts for cost in access_costs(kernel))
+    cycles = 2 * prod(kernel.tile) * kernel.itemsize * gpu.multiprocessors / gpu.bytes_per_second * CYCLES_PER_SECOND
+    return max(passes / cycles - FREE_GATHER_SHARE, 0)
+
+
+def _waste(problem: Problem, gpu: Gpu, kernel: RunKernel) -> float:
     """The share by which this tile is expected to be slower than a copy."""
-    source, target = problem.operands
+    (source, target), tile, halo = problem.operands, kernel.tile, kernel.halo
     tile_bytes, tiles = prod(tile) * source.itemsize, _count_tiles(problem, tile)
-    if tile_bytes > MAX_TILE_BYTES:
-        return float(tile_bytes)
     used_bytes = problem.moved_bytes / 2 / tiles
     starts_on_lines = starts_aligned(problem, source, tile, run_rank(problem, source, tile), LINE_BYTES)
-    granule, halo = store_shift(problem, tile, run_rank(problem, target, tile), SECTOR_BYTES)
     load_cost = LOAD_COST if starts_on_lines and not is_small(problem, gpu) else SPLIT_LOAD_COST
-    store_cost = STORE_COST + (0 if not granule else SHIFT_COST if any(halo) else SHIFT_COST + CUT_COST)
+    store_cost = STORE_COST + (0 if not kernel.store_granule else SHIFT_COST if any(halo) else SHIFT_COST + CUT_COST)
     return (
         load_cost / _run_bytes(problem, source, tile)
         + store_cost / _run_bytes(problem, target, tile)
+        + HALO_COST * (prod(kernel.loaded) / prod(tile) - 1) / source.itemsize**2
         + IDLE_THREAD_COST * (tile_bytes / used_bytes - 1) / source.itemsize
         + BLOCK_COST_BYTES / used_bytes
         + TILE_COST_PER_BYTE * tile_bytes

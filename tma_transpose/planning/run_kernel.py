@@ -23,22 +23,24 @@ class RunKernel:
     tile: tuple[int, ...]
     # Elements loaded before the tile's start. They let a store begin on the sector that holds its first element.
     halo: tuple[int, ...]
-    # Bytes. Each equals the input's pitch modulo 16, so that a run lands with the alignment that it had.
-    shared_strides: tuple[int, ...]
-    skew: int  # extra bytes after each vector's worth of the last axis, which spread a warp's gather over the banks
     input_order: tuple[int, ...]  # innermost first
     load_rank: int  # how many of those axes one loaded run spans
-    load_rows: int  # its extent along the outermost of them
-    load_vectors: int  # the most 16-byte pieces that it touches
     store_rank: int  # how many of the last axes one stored run spans
     store_granule: int  # the bytes to which a stored run's start is rounded down; 0 where it is aligned as it is
-    bulk: bool  # one linear bulk copy for each run, in place of 16-byte asynchronous copies
     ragged_end: bool  # the input may end off a 16-byte bound
-    grid_order: tuple[int, ...]  # the axes that have several tiles, the fastest first
-    flat_grid: bool  # x counts them all. Otherwise x and y count one each, which spares the threads two divisions.
-    threads: int
-    cache_policy: str
     wide_indices: bool
+
+    # Bytes. Each equals the input's pitch modulo 16, so that a run lands with the alignment that it had.
+    shared_strides: tuple[int, ...] = ()
+    skew: int = 0  # bytes after each vector's worth of the last axis, which spread a warp's gather over the banks
+    load_rows: int = 0  # a loaded run's extent along its outermost axis
+    load_vectors: int = 0  # the most 16-byte pieces that it touches
+
+    bulk: bool = False  # one linear bulk copy for each run, in place of 16-byte asynchronous copies
+    grid_order: tuple[int, ...] = ()  # the axes that have several tiles, the fastest first
+    flat_grid: bool = False  # x counts them all. Otherwise x and y count one each, which spares two divisions.
+    threads: int = 0
+    cache_policy: str = "normal"
 
     @property
     def vector(self) -> int:

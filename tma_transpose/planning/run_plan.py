@@ -46,8 +46,8 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     given = params.given()
     source, target = problem.operands
     tile = tile_extents(problem, given["tile_size1"], given["tile_size2"])
-    store_rank = run_rank(problem, target, tile)
-    granule, halo = store_shift(problem, tile, store_rank, SECTOR_BYTES if params.whole_sectors else VECTOR_BYTES)
+    kernel = lay_out(problem, tile, SECTOR_BYTES if params.whole_sectors else VECTOR_BYTES)
+    halo = kernel.halo
     tiles = [ceil_div(size + extra, extent) for size, extra, extent in zip(problem.sizes, halo, tile, strict=True)]
     if prod(tiles) > MAX_GRID[0]:
         raise Unsupported(f"it takes {prod(tiles)} tiles, and a grid holds {MAX_GRID[0]}")
@@ -55,26 +55,6 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     order = tuple(axis for axis in leader.axes_inside_out if tiles[axis] > 1) or (0,)
     x, y, *rest = *(tiles[axis] for axis in order), 1
     is_flat = y > MAX_GRID[1] or prod(rest) > MAX_GRID[2]
-    kernel = RunKernel(
-        itemsize=source.itemsize,
-        tile=tile,
-        halo=halo,
-        shared_strides=(),
-        skew=0,
-        input_order=tuple(source.axes_inside_out),
-        load_rank=run_rank(problem, source, tile),
-        load_rows=0,
-        load_vectors=0,
-        store_rank=store_rank,
-        store_granule=granule,
-        bulk=given["use_tma_load"],
-        ragged_end=gcd(source.alignment, span(problem.sizes, source.strides) * source.itemsize) < VECTOR_BYTES,
-        grid_order=order,
-        flat_grid=is_flat,
-        threads=0,
-        cache_policy=given["cache_policy"],
-        wide_indices=problem.needs_wide_indices,
-    )
     threads = round_up(ceil_div(kernel.store_runs * kernel.store_vectors, given["chunks_per_thread"]), WARP)
     if threads > MAX_THREADS_PER_BLOCK:
         raise InvalidParams(
@@ -83,10 +63,36 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
         )
     tiled = arranged(problem, TransposeParams(method="registers"))
     notes = tuple(filter(None, (tma_obstacle(tiled, operand, gpu) for operand in tiled.operands)))
-    kernel = replace(_with_shared_layout(kernel, problem), threads=threads)
+    kernel = replace(
+        kernel,
+        bulk=given["use_tma_load"],
+        grid_order=order,
+        flat_grid=is_flat,
+        threads=threads,
+        cache_policy=given["cache_policy"],
+    )
     return Plan(
         problem, params, gpu, kernel, (prod(tiles), 1, 1) if is_flat else (x, y, prod(rest)), (None, None), notes
     )
+
+
+def lay_out(problem: Problem, tile: tuple[int, ...], granule: int) -> RunKernel:
+    """A tile's runs and its place in shared memory, with nothing yet about the launch."""
+    source, target = problem.operands
+    store_rank = run_rank(problem, target, tile)
+    granule, halo = _store_shift(problem, tile, store_rank, granule)
+    kernel = RunKernel(
+        itemsize=source.itemsize,
+        tile=tile,
+        halo=halo,
+        input_order=tuple(source.axes_inside_out),
+        load_rank=run_rank(problem, source, tile),
+        store_rank=store_rank,
+        store_granule=granule,
+        ragged_end=gcd(source.alignment, span(problem.sizes, source.strides) * source.itemsize) < VECTOR_BYTES,
+        wide_indices=problem.needs_wide_indices,
+    )
+    return _with_shared_layout(kernel, problem)
 
 
 def run_rank(problem: Problem, operand: Operand, tile: tuple[int, ...]) -> int:
@@ -110,7 +116,7 @@ def starts_aligned(problem: Problem, operand: Operand, tile: tuple[int, ...], ra
     return operand.alignment == VECTOR_BYTES and all(step * operand.itemsize % unit == 0 for step in steps)
 
 
-def store_shift(problem: Problem, tile: tuple[int, ...], rank: int, granule: int) -> tuple[int, tuple[int, ...]]:
+def _store_shift(problem: Problem, tile: tuple[int, ...], rank: int, granule: int) -> tuple[int, tuple[int, ...]]:
     target = problem.outputs[0]
     halo = [0] * len(tile)
     if starts_aligned(problem, target, tile, rank, granule):
@@ -134,6 +140,8 @@ def _with_shared_layout(kernel: RunKernel, problem: Problem) -> RunKernel:
         stride = inside
         if place >= rank:
             stride += slack + (source.strides[axis] * kernel.itemsize - inside - slack) % VECTOR_BYTES
+            if kernel.store_rank > 1 and axis > gathered - kernel.store_rank and stride % 32 == 0:
+                stride += VECTOR_BYTES  # a warp gathers across this axis, so its rows must not share banks
         strides[axis] = stride if extent > 1 or place < rank else 0
         inside += (extent - 1) * stride
         # Neighbouring lanes gather from rows one vector apart. An odd count of 16 bytes puts them in different banks.
