@@ -126,6 +126,11 @@ def test_separate_registers():
     assert "auto&" not in source_of(plan.kernel).kernel
 
 
+def test_separate_registers_of_another_dtype():
+    alias = "// Alias Allocation (changing dtype) - register\n  auto T9 = *reinterpret_cast<Array<float, 2, 1>*>(&T1);"
+    assert edits.separate_registers(alias) == "Array<float, 2, 1> T9;"
+
+
 def test_float_clamp_and_packed_conversion():
     inputs = [meta(4096, 4096, dtype=torch.bfloat16), meta()]
     plan = plan_of(OPERATIONS["cast_both"].definition((1, 0), inputs), inputs)

@@ -57,7 +57,9 @@ def separate_registers(code: str) -> str:
     That overwrites values of a sub-tile before their use. The compiler finds the safe reuses by itself.
     """
     code = re.sub(r"// Alias Allocation - register\n +auto& (T\d+) = (T\d+);", r"decltype(\2) \1;", code)
-    if "Alias Allocation - register" in code:
+    recast = r"// Alias Allocation \(changing dtype\) - register\n +auto (T\d+) = \*reinterpret_cast<(.*)\*>\(&T\d+\);"
+    code = re.sub(recast, r"\2 \1;", code)
+    if re.search("Alias Allocation.* - register", code):
         raise ValidationError("the edit `separate_registers` found an alias that it cannot read")
     return code
 

@@ -6,7 +6,9 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+from torch.compiler import is_compiling
 
 from tma_transpose.frontends.portable import call_or_none, is_dtensor, is_observed, is_transformed
 from tma_transpose.planning.analysis import Result, analyze_permute
@@ -26,22 +28,22 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
     `out` receives the result; it may have any strides, and may overlap `x`. `pad` rounds the pitch of a new
     output up to 16 bytes, and leaves the padding unwritten.
     """
-    if not torch.compiler.is_compiling() and out is None and not is_observed() and _is_bare(x):
+    if not is_compiling() and out is None and not is_observed() and _is_bare(x):
         return _copy(x, tuple(dims), pad)  # the dispatcher alone would cost more than an eager call
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-    if x.layout is not torch.strided or x.is_nested or x.is_quantized:
+    if x.layout is not strided or x.is_nested or x.is_quantized:
         raise ValueError("x is sparse, nested or quantized, and only a dense tensor has strides to permute")
     order = _checked_dims(dims, x.dim())
     if out is not None:
         _check_out(x, order, out, pad)
-        if not torch.compiler.is_compiling() and is_lazy(out):
+        if not is_compiling() and is_lazy(out):
             return out.copy_(permute(x, order))
         torch.ops.tma_transpose.permute_out(x, order, out)
         return out
     if is_dtensor(x):
         return _permute_shards(x, order, pad)
-    if not torch.compiler.is_compiling() and is_transformed():
+    if not is_compiling() and is_transformed():
         return _new_output(x, order, pad).copy_(x.permute(order))
     result: Tensor = torch.ops.tma_transpose.permute(x, order, pad)
     return result
@@ -68,16 +70,21 @@ def contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_
 
 def _is_bare(x: Tensor) -> bool:
     """Whether its memory is all there is to it."""
-    is_dense = type(x) in PLAIN_TYPES and x.layout is torch.strided and not (x.is_nested or x.is_quantized)
-    return is_dense and not is_lazy(x) and not (x.requires_grad and torch.is_grad_enabled())
+    if type(x) not in PLAIN_TYPES or x.layout is not strided or x.is_nested or x.is_quantized:
+        return False
+    return not (x.is_neg() or x.is_conj() or (x.requires_grad and torch.is_grad_enabled()))
 
 
 def _copy(x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:
-    if (call := _planned(signature(x), dims, pad, None)) is None:
+    address = x.data_ptr()  # `signature` is spelt out, to keep the host time under an eager call's
+    if (call := _planned((x.shape, x.stride(), x.dtype, x.device, address & 15), dims, pad, None)) is None:
         return _new_output(x, _checked_dims(dims, x.dim()), pad).copy_(x.permute(dims))
-    sizes, strides, _ = call.layouts[0]
-    out = x.new_empty_strided(sizes, strides)
-    call.launcher((x.data_ptr(), out.data_ptr()))
+    sizes, strides, dtype = call.layouts[0]
+    if x.is_cuda and call.device.index == torch._C._cuda_getDevice():
+        out: Tensor = _empty_strided_cuda(sizes, strides, dtype)  # as torch.compile does, past the dispatcher
+    else:
+        out = x.new_empty_strided(sizes, strides)
+    call.launcher((address, out.data_ptr()))
     return out
 
 

@@ -7,6 +7,13 @@ from collections.abc import Callable
 from functools import cache
 
 import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
+from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
@@ -49,16 +56,16 @@ def warn_once(cause: str) -> None:
 
 def is_observed() -> bool:
     """Whether a tracer, a mode or a transform is watching, which a direct launch would bypass."""
-    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing() or is_transformed():
+    if _len_torch_dispatch_stack() or _is_tracing() or is_transformed():
         return True
     # A default device is a mode too, and watches nothing.
-    has_modes = bool(torch._C._len_torch_function_stack())
+    has_modes = _len_torch_function_stack() > 0
     return has_modes and any(not isinstance(mode, DeviceContext) for mode in _get_current_function_mode_stack())
 
 
 def is_transformed() -> bool:
     """Under torch.func or forward-mode gradients, for which a custom op has no rules."""
-    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:

@@ -17,7 +17,7 @@ from tma_transpose.planning.run_plan import lay_out, run_rank, runs_obstacle, st
 from tma_transpose.validators.bank_conflicts import access_costs
 
 RUN_BYTES = [2**power for power in range(6, 15)]
-MAX_TILE_BYTES = 32 * 1024
+MAX_TILE_BYTES = 32 * 1024  # with more, too few blocks fit on an SM to overlap their loads and stores
 # What a run costs, as bytes of further traffic.
 LOAD_COST = 0.5
 SPLIT_LOAD_COST = 8  # where it starts within a cache line, or the tensor is small and each request's latency shows
@@ -29,9 +29,9 @@ BLOCK_COST_BYTES = 32
 TILE_COST_PER_BYTE = 5e-7
 IDLE_THREAD_COST = 0.5  # at one byte an element; wider elements leave more time to spare
 HALO_COST = 0.1  # likewise. L2 serves most of those rows, so they cost only instructions.
-LAST_WAVE_COST = 0.1
-CYCLES_PER_SECOND = 1.75e9
-FREE_GATHER_SHARE = 0.7
+LAST_WAVE_COST = 0.1  # of the time of one block on each SM, during which the GPU drains
+CYCLES_PER_SECOND = 1.75e9  # an SM's clock under load
+FREE_GATHER_SHARE = 0.7  # of shared memory's time; the loads need the rest
 BULK_MIN_BYTES = 512  # one bulk copy of fewer bytes takes longer than a 16-byte copy from each of many threads
 
 

@@ -21,24 +21,13 @@ OUTPUT_ROW_BYTES = 64
 MIN_ROWS = 32  # with fewer, a TMA tile is too small to pay for its block
 MAX_INPUT_BYTES = 32 * 1024  # for one block, shared among the inputs, so that four or more blocks fit on an SM
 MAX_PLAIN_SIDE = 4096  # with no box to limit it, a single axis can fill a tile
-THREADS = 256
+THREADS = 256  # 128 and 512 are within half a point on copies, and slower with arithmetic
 SMALL_THREADS = 128  # 16 blocks then fit on an SM, which takes a small tensor in one wave
-SWIZZLE_ROWS = 8
+SWIZZLE_ROWS = 8  # after which its pattern repeats
 # With any other operation a block computes for so long that a cap on blocks would leave the memory idle.
 CHEAP_OPS = {
-    "load",
-    "cast",
-    "scalar",
-    "cpu_scalar",
-    "constant",
-    "add",
-    "sub",
-    "mul",
-    "neg",
-    "abs",
-    "relu",
-    "max",
-    "min",
+    *("load", "cast", "scalar", "cpu_scalar", "constant"),
+    *("add", "sub", "mul", "neg", "abs", "relu", "max", "min", "clamp", "where"),
 }
 
 
@@ -164,8 +153,8 @@ def _deal_to_threads(
     # A warp covers a cache line of the free side: in shared memory that is each bank once.
     line = LINE_BYTES // (operands.narrowest_staged(operands.free) or operands.widest_free)
     lanes = gcd(WARP, max(line // chunk, WARP // gcd(WARP, tile2), 1), max(tile1 // chunk, 1))
-    is_crossed_plainly = [o.is_output for o in operands.whole if is_crossing(o) and o not in operands.staged]
-    if any(is_crossed_plainly):
+    plain_crossing = [operand for operand in operands.whole if is_crossing(operand) and operand not in operands.staged]
+    if any(operand.is_output for operand in plain_crossing):
         lanes = min(lanes, max(SWIZZLE_ROWS, WARP // gcd(WARP, tile2)))  # or each lane would store to another sector
     lanes = params.lanes_along_free_side or lanes
     if params.tile_size2 is None:
@@ -173,7 +162,7 @@ def _deal_to_threads(
 
     # Eight rows fill the swizzle's pattern. More lanes than that along the free side need 16-byte accesses, whose
     # phases are eight lanes each, to stay off each other's banks; so do plain ones, to fill their sectors.
-    access = 4 if lanes <= SWIZZLE_ROWS and operands.staged and not is_crossed_plainly else VECTOR_BYTES
+    access = 4 if lanes <= SWIZZLE_ROWS and operands.staged and not plain_crossing else VECTOR_BYTES
     width = gcd(problem.sizes[-2], max(access // operands.narrowest_crossing, 1), max(tile2 * lanes // WARP, 1))
     width = params.sub_tile_width or width
     warps = max(tile1 * tile2 // (chunk * width * WARP), 1)

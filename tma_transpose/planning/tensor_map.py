@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import prod
 
 from tma_transpose.planning.gpu import VECTOR_BYTES, Gpu
 from tma_transpose.planning.problem import Operand, dense_strides, overlaps_itself, span
@@ -27,10 +26,6 @@ class TensorMap:
     address: int = 0  # only its alignment matters
     is_store: bool = False
     element_strides: tuple[int, ...] = ()  # all 1 unless given
-
-    @property
-    def box_bytes(self) -> int:
-        return prod(self.box) * self.itemsize
 
 
 def map_of(
