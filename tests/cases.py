@@ -69,7 +69,9 @@ def layouts(draw, shape, dtypes, inner, may_broadcast=True):
             sizes[axis] = 1 if oddities == "broadcast" else sizes[axis]
             continue
         strides[axis] = stride
-        stride *= shape[axis] + (draw(st.sampled_from([0, 1, 16, -shape[axis] % 16])) if "gaps" in oddities else 0)
+        # Gaps after every short axis would multiply a tensor's memory a thousandfold.
+        has_gap = "gaps" in oddities and (axis == inner or (axis == order[0] and shape[axis] >= 8))
+        stride *= shape[axis] + (draw(st.sampled_from([0, 1, 16, -shape[axis] % 16])) if has_gap else 0)
     offset = draw(st.integers(1, 17)) if "offset" in oddities else 0
     return Layout(draw(st.sampled_from(dtypes)), tuple(sizes), tuple(strides), offset)
 

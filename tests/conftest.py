@@ -30,6 +30,11 @@ def pytest_runtest_setup(item):
     torch.manual_seed(0)
 
 
+def pytest_runtest_teardown():
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # the workers share the GPU
+
+
 @pytest.fixture
 def fresh_frontends():
     caches = (permute._planned, cast._planned, portable.has_kernels, portable.warn_once)

@@ -137,8 +137,6 @@ def test_past_the_grids_limit_and_past_32_bits(shape, dtype, params, launches):
     (found,) = tt.schedule(define(P, x), [x], params)(x)
     assert len(launches) == 1 and found.is_contiguous()
     assert all(map(torch.equal, found.chunk(16), x.mT.chunk(16)))
-    del x, found
-    torch.cuda.empty_cache()  # other workers share the GPU
 
 
 @pytest.mark.parametrize("dims", [(0, 2, 1), (1, 0, 2)])

@@ -46,7 +46,9 @@ def test_wavefronts_match_nsight_computes_counters():
         [sum(c.wavefronts for c in access_costs(p.kernel) if c.is_write == w) * prod(p.grid) for w in (False, True)]
         for p in plans(bank_calls)
     ]
-    assert table[metrics].to_numpy().tolist() == predicted
+    # With other processes on the GPU, a counter has come out 2% high. One way more or less is 12% at the least.
+    for counted, ours in zip(table[metrics].to_numpy().tolist(), predicted, strict=True):
+        assert counted == pytest.approx(ours, rel=0.05, abs=256)
 
 
 @pytest.mark.gpu

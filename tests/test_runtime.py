@@ -122,4 +122,5 @@ def test_ten_thousand_shapes_keep_memory_bounded(flag):
     assert permute.REMEMBERED_SHAPES < 2000 * 3 // 4 and scheduled.REMEMBERED_SHAPES < 2000 // 4
     objects, on_gpu, modules = run(shapes[:2000])
     later_objects, later_on_gpu, later_modules = run(shapes[2000:])
-    assert later_objects < objects + 2000 and later_on_gpu == on_gpu and 0 < later_modules < modules + 8
+    assert later_objects - objects < 8000  # a plan that was kept would leave dozens for each shape
+    assert later_on_gpu == on_gpu and 0 < later_modules < modules + 8
