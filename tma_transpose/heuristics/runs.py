@@ -61,7 +61,7 @@ def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpos
         whole_sectors=True,
         cache_policy=load_policy(problem, gpu) if params.use_tma_load else "normal",
         # One more than a tile kernel gets, to cover the gather.
-        resident_blocks=resident_blocks(problem, gpu, _count_tiles(problem, tile)) + 1 if is_capped else None,
+        resident_blocks=resident_blocks(problem, gpu, problem.count_tiles(tile)) + 1 if is_capped else None,
     )
 
 
@@ -88,7 +88,7 @@ def _conflict_waste(gpu: Gpu, kernel: RunKernel) -> float:
 def _waste(problem: Problem, gpu: Gpu, kernel: RunKernel) -> float:
     """The share by which this tile is expected to be slower than a copy."""
     (source, target), tile, halo = problem.operands, kernel.tile, kernel.halo
-    tile_bytes, tiles = prod(tile) * source.itemsize, _count_tiles(problem, tile)
+    tile_bytes, tiles = prod(tile) * source.itemsize, problem.count_tiles(tile)
     used_bytes = problem.moved_bytes / 2 / tiles
     starts_on_lines = starts_aligned(problem, source, tile, run_rank(problem, source, tile), LINE_BYTES)
     load_cost = LOAD_COST if starts_on_lines and not is_small(problem, gpu) else SPLIT_LOAD_COST
@@ -108,7 +108,3 @@ def _run_bytes(problem: Problem, operand: Operand, tile: tuple[int, ...]) -> flo
     """On average, partial tiles included."""
     axes = operand.axes_inside_out[: run_rank(problem, operand, tile)]
     return operand.itemsize * prod(problem.sizes[axis] / ceil_div(problem.sizes[axis], tile[axis]) for axis in axes)
-
-
-def _count_tiles(problem: Problem, tile: tuple[int, ...]) -> int:
-    return prod(map(ceil_div, problem.sizes, tile))

@@ -4,11 +4,11 @@ The figures are shares of copy speed on an H100, from the sweeps that docs/perfo
 """
 
 from dataclasses import dataclass
-from math import gcd, prod
+from math import gcd
 
 from tma_transpose.heuristics.memory import is_small, load_policy, resident_blocks
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
-from tma_transpose.planning.integers import ceil_div, ceil_power_of_two, floor_power_of_two
+from tma_transpose.planning.integers import ceil_power_of_two, floor_power_of_two
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.problem import Operand, Problem
 from tma_transpose.planning.sides import is_crossing, is_transpose, moves_by_tma
@@ -21,7 +21,7 @@ OUTPUT_ROW_BYTES = 64
 MIN_ROWS = 32  # with fewer, a TMA tile is too small to pay for its block
 MAX_INPUT_BYTES = 32 * 1024  # for one block, shared among the inputs, so that four or more blocks fit on an SM
 MAX_PLAIN_SIDE = 4096  # with no box to limit it, a single axis can fill a tile
-THREADS = 256  # 128 and 512 are within half a point on copies, and slower with arithmetic
+THREADS = 256  # 128 are as fast on copies, and slower with arithmetic; 512 gain nothing
 SMALL_THREADS = 128  # 16 blocks then fit on an SM, which takes a small tensor in one wave
 SWIZZLE_ROWS = 8  # after which its pattern repeats
 # With any other operation a block computes for so long that a cap on blocks would leave the memory idle.
@@ -106,13 +106,9 @@ def _wanted_tile(problem: Problem, gpu: Gpu, params: TransposeParams, operands: 
 def _one_wave(problem: Problem, gpu: Gpu, tile: list[int], growing: tuple[int, ...]) -> tuple[int, int]:
     """Doubles those sides in turn until every block is resident at once: up to 8 points over a second wave."""
     for side in growing:
-        if _count_tiles(problem, *tile) > gpu.multiprocessors * gpu.threads_per_sm // SMALL_THREADS:
+        if problem.count_tiles(tile[::-1]) > gpu.multiprocessors * gpu.threads_per_sm // SMALL_THREADS:
             tile[side] *= 2
     return tile[0], tile[1]
-
-
-def _count_tiles(problem: Problem, tile1: int, tile2: int) -> int:
-    return prod(problem.sizes[:-2]) * ceil_div(problem.sizes[-2], tile2) * ceil_div(problem.sizes[-1], tile1)
 
 
 def _starts_on(operands: list[Operand], unit: int) -> bool:
@@ -183,6 +179,5 @@ def _resident_blocks(problem: Problem, gpu: Gpu, params: TransposeParams, operan
     is_cheap = all(step.op in CHEAP_OPS for step in problem.program.steps)
     if not (params.use_tma_load and is_staged and is_cheap) or params.use_tma_store or is_small(problem, gpu):
         return None
-    return resident_blocks(
-        problem, gpu, _count_tiles(problem, params.given()["tile_size1"], params.given()["tile_size2"])
-    )
+    given = params.given()
+    return resident_blocks(problem, gpu, problem.count_tiles((given["tile_size2"], given["tile_size1"])))

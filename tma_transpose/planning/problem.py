@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import gcd, prod
 
 from tma_transpose.planning.gpu import VECTOR_BYTES
+from tma_transpose.planning.integers import ceil_div
 
 ITEMSIZES = {
     **dict.fromkeys(("bool", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"), 1),
@@ -121,6 +122,11 @@ class Problem:
     def needs_wide_indices(self) -> bool:
         """nvFuser's own threshold. It leaves a bit for the offsets of a partial tile, which pass the end."""
         return any(span(self.sizes, operand.strides) >= 2**30 for operand in self.operands)
+
+    def count_tiles(self, tile: Sequence[int]) -> int:
+        """`tile` spans the last axes, and is 1 along those before."""
+        batch = len(self.sizes) - len(tile)
+        return prod(self.sizes[:batch]) * prod(map(ceil_div, self.sizes[batch:], tile))
 
     def with_axes(self, axes: Sequence[tuple[int, int, int]]) -> "Problem":
         """The same problem over new axes, each given as (old axis, size, steps along the old axis)."""
