@@ -51,7 +51,8 @@ def test_planning_ends_in_a_valid_plan_or_a_reason(kind):
         if outcomes.total() % 40 == 0:
             assert binary_of(plan.kernel, plan.gpu).cubin.startswith(b"\x7fELF")
 
-    for_all(KINDS[kind](2**33), 300, 0, check)
+    for_all(KINDS[kind](2**33), 900, 0, check)
+    assert outcomes["tma"] > 10 and outcomes["registers"] > 10
     assert min(outcomes.values()) >= 5 and len(outcomes) == {"copies": 3, "fusions": 2}[kind]
 
 
