@@ -65,6 +65,9 @@ static void waitParity(unsigned, unsigned) {
 }  // namespace mbarrier
 
 // What handwritten/instructions.cuh has.
+static unsigned sharedAddress(const char* pointer) { return toSmem(pointer); }
+static const char* sharedPointer(unsigned address) { return array + address; }
+static void addIfSet(unsigned& sum, int addend, unsigned mask, unsigned bit) { sum += mask & bit ? addend : 0; }
 static void initBarrier(char* barrier, unsigned count) { mbarrier::init(toSmem(barrier), count); }
 static void arriveAt(char*) { mbarrier::arriveExpectTX(0, 0); }
 static void waitAt(char*) { mbarrier::waitParity(0, 0); }

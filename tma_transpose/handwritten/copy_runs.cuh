@@ -35,7 +35,7 @@ __device__ inline Run findRun(const Strided& in, const Index* first, const Item*
   int to = uintptr_t(corner) % 16 + sharedOffset(last, begin);
   run /= pieces;
   FOR_RANGE(place, kLoadRank, kRank) {
-    int axis = order[place], index = run % loaded[axis];
+    int axis = order[place], index = place == kRank - 1 ? run : run % loaded[axis];
     run /= loaded[axis];
     exists &= first[axis] + index < in.sizes[axis] && (axis != kHaloAxis || first[axis] + index >= 0);
     offset += index * in.strides[axis];
@@ -88,30 +88,45 @@ __device__ inline void loadTile(const Strided& in, const Index* first, const Ite
   }
 }
 
-// The element at `position` along a stored run, counted from the tile's origin.
-__device__ inline Item gather(const char* row, int position) {
+// Where the element at `position` along a stored run lies in shared memory, both counted from the run's start.
+__device__ inline int gatherOffset(int position) {
   constexpr int tile[] = TILE;
   unsigned rest = position + kHalo * kStoreRow;
+  int offset = 0;
   FOR_RANGE(place, 1, kStoreRank) {
-    row += sharedOffset(kRank - place, rest % tile[kRank - place]);
+    offset += sharedOffset(kRank - place, rest % tile[kRank - place]);
     rest /= tile[kRank - place];
   }
-  return *reinterpret_cast<const Item*>(row + sharedOffset(kRank - kStoreRank, rest));
+  return offset + sharedOffset(kRank - kStoreRank, rest);
 }
 
-__device__ inline Vector gatherVector(const char* row, int position) {
-  constexpr int strides[] = SHARED_STRIDES;
+// Bit i is set where `index + i` is a multiple of `period`, for i from 1 to kVector.
+__device__ inline unsigned multiplesAfter(unsigned index, unsigned period) {
+  unsigned comb = 0;
+  FOR_RANGE(i, 0, kVector) comb |= unsigned(i % period == 0) << i;
+  return comb << min(period - index % period, unsigned(kVector));
+}
+
+// Dividing for each element would make a gather of bytes slower than DRAM. So it steps along the last axis, and jumps
+// where a mask says that a skew or an axis ends. JUMP_STEPS says which elements can be such an end.
+__device__ inline Vector gatherVector(unsigned row, int position) {
+  constexpr int tile[] = TILE, strides[] = SHARED_STRIDES, steps[] = JUMP_STEPS;
+  unsigned index = position + kHalo * kStoreRow, period = 1, masks[kStoreRank];
+  int jumps[kStoreRank] = {kSkew};
+  masks[0] = multiplesAfter(kStoreRank > 1 ? index % tile[kRank - 1] : index, kVector);
+  FOR_RANGE(place, 1, kStoreRank) {
+    int axis = kRank - place;
+    masks[place] = multiplesAfter(index, period *= tile[axis]);
+    jumps[place] = strides[axis - 1] - strides[axis] - sharedOffset(axis, tile[axis] - 1);
+    if (place == 1) masks[0] &= masks[1] - 1;  // a row's end comes in place of its next skew
+  }
   Vector vector;
-  if constexpr (kStoreRank == 1) {
-    // A vector meets at most one skew, so a choice of two bases replaces each element's division.
-    unsigned index = position + kHalo;
-    const char *before = row + sharedOffset(kRank - 1, index), *after = before + kSkew;
-    FOR_RANGE(i, 0, kVector) {
-      const char* base = index % kVector < kVector - i ? before : after;
-      vector.items[i] = *reinterpret_cast<const Item*>(base + i * strides[kRank - 1]);
+  row += gatherOffset(position);
+  FOR_RANGE(i, 0, kVector) {
+    FOR_RANGE(place, 0, kStoreRank) {
+      if (i && i % steps[place] == 0 && jumps[place]) addIfSet(row, jumps[place], masks[place], 1u << i);
     }
-  } else {
-    FOR_RANGE(i, 0, kVector) vector.items[i] = gather(row, position + i);
+    vector.items[i] = *reinterpret_cast<const Item*>(sharedPointer(row + i * strides[kRank - 1]));
   }
   return vector;
 }
@@ -119,12 +134,12 @@ __device__ inline Vector gatherVector(const char* row, int position) {
 // Where a run of the output lies, in global and in shared memory.
 struct Row {
   Item* to;
-  const char* from;
+  unsigned from;
   int shift;  // elements from the bound on which its vectors start to its first element
   bool exists;
 };
 
-__device__ inline Row findRow(const Strided& out, const Index* origin, Item* corner, const char* shared, unsigned run) {
+__device__ inline Row findRow(const Strided& out, const Index* origin, Item* corner, unsigned from, unsigned run) {
   constexpr int order[] = INPUT_ORDER, tile[] = TILE;
   bool exists = true;
   Index offset = 0;
@@ -135,13 +150,13 @@ __device__ inline Row findRow(const Strided& out, const Index* origin, Item* cor
     run /= tile[axis];
     exists &= origin[axis] + index < out.sizes[axis];
     offset += index * out.strides[axis];
-    shared += sharedOffset(axis, index);
+    from += sharedOffset(axis, index);
   }
   Item* to = corner + offset;
-  return {to, shared, int((uintptr_t(to) & (kStoreGranule ? kStoreGranule - 1 : 0)) / sizeof(Item)), exists};
+  return {to, from, int((uintptr_t(to) & (kStoreGranule ? kStoreGranule - 1 : 0)) / sizeof(Item)), exists};
 }
 
-__device__ inline void storeTile(const Strided& out, const Index* origin, const char* shared) {
+__device__ inline void storeTile(const Strided& out, const Index* origin, unsigned shared) {
   constexpr int tile[] = TILE;
   constexpr int last = kRank - kStoreRank;
   constexpr unsigned count = kStoreRuns * kStoreVectors;
@@ -171,7 +186,9 @@ __device__ inline void storeTile(const Strided& out, const Index* origin, const 
     int cut = (item / kVector % cuts ? begin : end) + row.shift;
     int start = cut & -kVector, position = start - row.shift + item % kVector;
     bool isOurs = start != cut && 0 <= start && start < kStoreVectors * kVector;
-    if (row.exists && isOurs && begin <= position && position < end) row.to[position] = gather(row.from, position);
+    if (row.exists && isOurs && begin <= position && position < end) {
+      row.to[position] = *reinterpret_cast<const Item*>(sharedPointer(row.from + gatherOffset(position)));
+    }
   }
 }
 
@@ -196,5 +213,5 @@ extern "C" __global__ void __launch_bounds__(kThreads) tma_transpose(const Strid
     corner += first[axis] * in.strides[axis];
   }
   loadTile(in, first, corner, array);
-  storeTile(out, origin, array + uintptr_t(corner) % 16);
+  storeTile(out, origin, sharedAddress(array) + uintptr_t(corner) % 16);
 }

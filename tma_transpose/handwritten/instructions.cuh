@@ -2,6 +2,13 @@
 using uintptr_t = unsigned long long;
 
 __device__ inline unsigned sharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+__device__ inline const char* sharedPointer(unsigned address) { return (char*)__cvta_shared_to_generic(address); }
+
+// One instruction, and a seventh of another that tests the mask. Written in C++, it compiles to three.
+__device__ inline void addIfSet(unsigned& sum, int addend, unsigned mask, unsigned bit) {
+  asm("{.reg .pred set; .reg .b32 found; and.b32 found, %2, %3; setp.ne.u32 set, found, 0; @set add.s32 %0, %0, %1;}"
+      : "+r"(sum) : "r"(addend), "r"(mask), "r"(bit));
+}
 
 // It takes no L2 policy: with one, CUDA 13.0's assembler emits an instruction that an H100 rejects as illegal.
 __device__ inline void copyVector(char* to, const char* from) {

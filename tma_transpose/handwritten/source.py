@@ -39,6 +39,7 @@ def run_source(kernel: RunKernel) -> Source:
         "TILE": kernel.tile,
         "LOADED": kernel.loaded,
         "SHARED_STRIDES": kernel.shared_strides,
+        "JUMP_STEPS": kernel.jump_steps,
         "INPUT_ORDER": kernel.input_order,
         "GRID_ORDER": kernel.grid_order,
     }

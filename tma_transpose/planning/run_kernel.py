@@ -6,7 +6,7 @@ widened to 16-byte bounds, and leaves as aligned 16-byte vectors gathered elemen
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class RunKernel:
     load_rank: int  # how many of those axes one loaded run spans
     store_rank: int  # how many of the last axes one stored run spans
     store_granule: int  # the bytes to which a stored run's start is rounded down; 0 where it is aligned as it is
+    shift_step: int  # elements: every run is shifted by a multiple of this, which divides a vector
     ragged_end: bool  # the input may end off a 16-byte bound
     wide_indices: bool
 
@@ -62,13 +63,20 @@ class RunKernel:
     @property
     def store_vectors(self) -> int:
         """In one run. With no halo, a shifted run needs more to reach its own end."""
-        slack = self.store_granule - self.itemsize if self.store_granule and not any(self.halo) else 0
+        slack = self.store_granule - self.shift_step * self.itemsize if self.store_granule and not any(self.halo) else 0
         return ceil_div(prod(self.tile[-self.store_rank :]) * self.itemsize + slack, VECTOR_BYTES)
 
     @property
     def store_group(self) -> int:
         """Neighbouring lanes write this many vectors of one run: a cache line, where the run divides into lines."""
         return 8 if self.store_vectors % 8 == 0 else self.store_vectors
+
+    @property
+    def jump_steps(self) -> tuple[int, ...]:
+        """Within a vector, a skew, and then each inner axis of a stored run, can end only at a multiple of its step."""
+        inner = self.tile[len(self.tile) - self.store_rank + 1 :][::-1]
+        step = gcd(self.shift_step, max(self.halo) * prod(inner))
+        return gcd(step, *inner[:1]), *(gcd(step, prod(inner[: place + 1])) for place in range(len(inner)))
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:

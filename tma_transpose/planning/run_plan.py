@@ -80,15 +80,19 @@ def lay_out(problem: Problem, tile: tuple[int, ...], granule: int) -> RunKernel:
     """A tile's runs and its place in shared memory, with nothing yet about the launch."""
     source, target = problem.operands
     store_rank = run_rank(problem, target, tile)
-    granule, halo = _store_shift(problem, tile, store_rank, granule)
+    pitch = gcd(target.alignment, _run_pitch(problem, target, tile, store_rank))
+    shift_step = max(pitch // source.itemsize, 1)
+    if starts_aligned(problem, target, tile, store_rank, granule):
+        granule = 0
     kernel = RunKernel(
         itemsize=source.itemsize,
         tile=tile,
-        halo=halo,
+        halo=_halo(problem, tile, store_rank, granule, shift_step),
         input_order=tuple(source.axes_inside_out),
         load_rank=run_rank(problem, source, tile),
         store_rank=store_rank,
         store_granule=granule,
+        shift_step=shift_step,
         ragged_end=gcd(source.alignment, span(problem.sizes, source.strides) * source.itemsize) < VECTOR_BYTES,
         wide_indices=problem.needs_wide_indices,
     )
@@ -109,23 +113,25 @@ def run_rank(problem: Problem, operand: Operand, tile: tuple[int, ...]) -> int:
 
 def starts_aligned(problem: Problem, operand: Operand, tile: tuple[int, ...], rank: int, unit: int) -> bool:
     """Whether every run of every tile starts a multiple of `unit` bytes from an aligned address."""
+    return operand.alignment == VECTOR_BYTES and _run_pitch(problem, operand, tile, rank) % unit == 0
+
+
+def _run_pitch(problem: Problem, operand: Operand, tile: tuple[int, ...], rank: int) -> int:
+    """The most bytes that divide the distance between any two runs."""
     last, *outer = operand.axes_inside_out[rank - 1 :]
     steps = [operand.strides[axis] for axis in outer]
     if tile[last] < problem.sizes[last]:
         steps.append(operand.strides[last] * tile[last])
-    return operand.alignment == VECTOR_BYTES and all(step * operand.itemsize % unit == 0 for step in steps)
+    return gcd(*steps) * operand.itemsize
 
 
-def _store_shift(problem: Problem, tile: tuple[int, ...], rank: int, granule: int) -> tuple[int, tuple[int, ...]]:
-    target = problem.outputs[0]
+def _halo(problem: Problem, tile: tuple[int, ...], rank: int, granule: int, shift_step: int) -> tuple[int, ...]:
+    itemsize, last = problem.outputs[0].itemsize, len(tile) - rank
     halo = [0] * len(tile)
-    if starts_aligned(problem, target, tile, rank, granule):
-        return 0, tuple(halo)
-    last = len(tile) - rank
     # Only tiles that all shift by the same amount can hand their ends to their neighbours.
-    if tile[last] < problem.sizes[last] and prod(tile[last:]) * target.itemsize % granule == 0:
-        halo[last] = ceil_div(granule // target.itemsize - 1, prod(tile[last + 1 :]))
-    return granule, tuple(halo)
+    if granule and tile[last] < problem.sizes[last] and prod(tile[last:]) * itemsize % granule == 0:
+        halo[last] = ceil_div(granule // itemsize - shift_step, prod(tile[last + 1 :]))
+    return tuple(halo)
 
 
 def _with_shared_layout(kernel: RunKernel, problem: Problem) -> RunKernel:
