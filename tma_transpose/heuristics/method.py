@@ -1,10 +1,10 @@
 """Chooses among the three kernels, and which side of a TMA kernel transposes."""
 
-from math import prod
+from math import gcd, prod
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.heuristics.memory import is_small
-from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, Gpu
+from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Gpu
 from tma_transpose.planning.params import Method, TransposeParams
 from tma_transpose.planning.problem import Problem
 from tma_transpose.planning.run_plan import runs_obstacle
@@ -20,9 +20,9 @@ from tma_transpose.planning.sides import (
 
 # A run kernel is compiled for a narrow range of shapes. Below this it could save under a microsecond.
 RUNS_MIN_BYTES = 1_000_000
-# With less for each SM, a block's trip through shared memory is most of the time, and registers are 3 to 20 points
-# faster than runs.
-RUNS_MIN_BYTES_PER_SM = 32 * 1024
+# With less for each SM, shifting an odd output's rows costs more than it saves: registers are up to 17 points faster.
+SHIFT_MIN_BYTES_PER_SM = 32 * 1024
+MIN_ROW_BYTES = 64  # with shorter ones a box is mostly empty, while a run kernel's tile joins them over more axes
 MIN_MATRIX_BYTES = 2048  # a tile kernel's block takes at most one matrix of a batch, and less leaves its threads idle
 MIN_FUSED_MATRIX_BYTES = 1024  # read and written. At half of this, tiles reach 40% of copy speed.
 
@@ -85,18 +85,17 @@ def _method_for_copy(problem: Problem, gpu: Gpu) -> Method:
     source, target = tiled.operands
     if prod(tiled.sizes[-2:]) * source.itemsize < MIN_MATRIX_BYTES:
         return "runs"
-    if is_transpose(problem) and tma_obstacle(tiled, source, gpu) is None:
-        input_row, output_row = (size * source.itemsize for size in tiled.sizes[-2:])
-        is_addressable = tma_obstacle(tiled, target, gpu) is None
-        if is_small(problem, gpu):
-            # An odd output row costs little while one tile holds all of it.
-            if input_row >= LINE_BYTES // 2 and (is_addressable or 2 * VECTOR_BYTES <= output_row <= 2 * LINE_BYTES):
-                return "tma"
-        else:
-            # Short rows must be neighbours in memory. Otherwise only a run kernel's tile, over more axes, joins them.
-            rows = ((input_row, source.strides[-1]), (output_row, target.strides[-2]))
-            if is_addressable and all(
-                row >= 2 * LINE_BYTES or LINE_BYTES // 2 <= row == pitch * source.itemsize for row, pitch in rows
-            ):
-                return "tma"
-    return "runs" if problem.moved_bytes >= RUNS_MIN_BYTES_PER_SM * gpu.multiprocessors else "registers"
+    if not is_transpose(problem) or tma_obstacle(tiled, source, gpu):
+        return "runs"
+    if tma_obstacle(tiled, target, gpu):
+        return "runs" if problem.moved_bytes >= SHIFT_MIN_BYTES_PER_SM * gpu.multiprocessors else "registers"
+    rows = [size * source.itemsize for size in tiled.sizes[-2:]]
+    if is_small(problem, gpu):
+        return "tma" if min(rows) >= MIN_ROW_BYTES else "runs"
+    pitches = source.strides[-1] * source.itemsize, target.strides[-2] * source.itemsize
+    return "tma" if all(map(_suits_a_box, rows, pitches)) else "runs"
+
+
+def _suits_a_box(row: int, pitch: int) -> bool:
+    """A box that cuts sectors is up to 9 points slower than runs. Short rows must also be neighbours in memory."""
+    return gcd(row, pitch) % SECTOR_BYTES == 0 and (row >= 2 * LINE_BYTES or MIN_ROW_BYTES <= row == pitch)
