@@ -177,13 +177,15 @@ __device__ inline void storeTile(const Strided& out, const Index* origin, unsign
   }
 
   // The vectors that `begin` and `end` cut. A lane for each element lets a warp write each as one request.
-  bool isWhole = kStoreGranule ? begin < 0 && end == tile[last] * kStoreRow : end % kVector == 0;
-  if (kVector == 1 || isWhole) return;
-  constexpr unsigned cuts = kStoreGranule ? 2 : 1;
+  constexpr bool isShifted = kShiftStep < kVector;
+  bool cutsBegin = isShifted && begin == 0;
+  bool cutsEnd = (isShifted || end % kVector) && !(kHalo && end == tile[last] * kStoreRow);
+  if (kVector == 1 || !(cutsBegin || cutsEnd)) return;
+  unsigned both = cutsBegin && cutsEnd;
 #pragma unroll 2
-  for (unsigned item = threadIdx.x; item < kStoreRuns * cuts * kVector; item += kThreads) {
-    Row row = findRow(out, origin, corner, shared, item / (cuts * kVector));
-    int cut = (item / kVector % cuts ? begin : end) + row.shift;
+  for (unsigned item = threadIdx.x; item < kStoreRuns * kVector << both; item += kThreads) {
+    Row row = findRow(out, origin, corner, shared, item / kVector >> both);
+    int cut = (!cutsEnd || item / kVector & both ? begin : end) + row.shift;
     int start = cut & -kVector, position = start - row.shift + item % kVector;
     bool isOurs = start != cut && 0 <= start && start < kStoreVectors * kVector;
     if (row.exists && isOurs && begin <= position && position < end) {

@@ -34,6 +34,7 @@ def run_source(kernel: RunKernel) -> Source:
         "StoreVectors": kernel.store_vectors,
         "StoreGroup": kernel.store_group,
         "StoreGranule": kernel.store_granule,
+        "ShiftStep": kernel.shift_step,
     }
     lists = {
         "TILE": kernel.tile,
