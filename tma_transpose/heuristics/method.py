@@ -20,8 +20,9 @@ from tma_transpose.planning.sides import (
 
 # A run kernel is compiled for a narrow range of shapes. Below this it could save under a microsecond.
 RUNS_MIN_BYTES = 1_000_000
-# With less for each SM, shifting an odd output's rows costs more than it saves: registers are up to 17 points faster.
-SHIFT_MIN_BYTES_PER_SM = 32 * 1024
+# With less for each SM, shifting an odd output's rows costs more than it saves, and registers are up to 20 points
+# faster. That is at one byte an element; a shift of wider ones is cheaper in proportion.
+SHIFT_MIN_BYTES_PER_SM = 64 * 1024
 MIN_ROW_BYTES = 64  # with shorter ones a box is mostly empty, while a run kernel's tile joins them over more axes
 MIN_MATRIX_BYTES = 2048  # a tile kernel's block takes at most one matrix of a batch, and less leaves its threads idle
 MIN_FUSED_MATRIX_BYTES = 1024  # read and written. At half of this, tiles reach 40% of copy speed.
@@ -87,9 +88,10 @@ def _method_for_copy(problem: Problem, gpu: Gpu) -> Method:
         return "runs"
     if not is_transpose(problem) or tma_obstacle(tiled, source, gpu):
         return "runs"
-    if tma_obstacle(tiled, target, gpu):
-        return "runs" if problem.moved_bytes >= SHIFT_MIN_BYTES_PER_SM * gpu.multiprocessors else "registers"
     rows = [size * source.itemsize for size in tiled.sizes[-2:]]
+    if tma_obstacle(tiled, target, gpu):
+        is_brief = problem.moved_bytes * source.itemsize < SHIFT_MIN_BYTES_PER_SM * gpu.multiprocessors
+        return "registers" if is_brief and rows[1] >= SECTOR_BYTES else "runs"
     if is_small(problem, gpu):
         return "tma" if min(rows) >= MIN_ROW_BYTES else "runs"
     pitches = source.strides[-1] * source.itemsize, target.strides[-2] * source.itemsize

@@ -1,6 +1,6 @@
 """Sizes the run kernel's tile: lists the candidates, and takes the one that wastes least.
 
-The costs are a fit to sweeps of 365 shapes on an H100, which docs/performance.md describes.
+The costs are a fit to sweeps of 384 shapes on an H100, which docs/performance.md describes.
 """
 
 from itertools import product
@@ -21,23 +21,24 @@ MAX_TILE_BYTES = 32 * 1024  # with more, too few blocks fit on an SM to overlap 
 # What a run costs, as bytes of further traffic.
 LOAD_COST = 0.5
 SPLIT_LOAD_COST = 12  # where it starts within a cache line, or the tensor is small and each request's latency shows
-STORE_COST = 0.5
-SHIFT_COST = 7  # more, where its stores start within a cache line
-CUT_COST = 29  # more again, where its ends are stored element by element
+STORE_COST = 0.3
+SHIFT_COST = 3.5  # more, where its stores start within a sector
+SPLIT_SECTOR_COST = 19  # more again, where no halo lets it store whole sectors
+CUT_COST = 22  # for each row of the output whose ends are stored element by element
 # What a block costs, as a share of the time: starting it, and holding its tile. The sum is least at 8 KB.
-BLOCK_COST_BYTES = 64
-TILE_COST_PER_BYTE = 1e-6
-SMALL_TILE_COST_PER_BYTE = 2.8e-6  # a small tensor's few waves overlap better in tiles of 5 KB
-IDLE_THREAD_COST = 0.23  # at one byte an element; wider elements leave more time to spare
-HALO_COST = 0.13  # likewise. L2 serves most of those rows, so they cost only instructions.
-SMALL_HALO_COST = 0.4  # more, where neighbouring blocks start together and each fetches those rows itself
-LAST_WAVE_COST = 0.17  # of the time of one block on each SM, during which the GPU drains
+BLOCK_COST_BYTES = 84
+TILE_COST_PER_BYTE = 1.3e-6
+SMALL_TILE_COST_PER_ELEMENT = 9.5e-6  # more, where there are too few waves for loads to overlap a long gather
+IDLE_THREAD_COST = 0.07  # at one byte an element; wider elements leave more time to spare
+HALO_COST = 0.29  # likewise. L2 serves most of those rows, so they cost only instructions.
+SMALL_HALO_COST = 0.38  # more, where neighbouring blocks start together and each fetches those rows itself
+LAST_WAVE_COST = 0.15  # of the time of one block on each SM, during which the GPU drains
 CYCLES_PER_SECOND = 1.75e9  # an SM's clock under load
 FREE_GATHER_SHARE = 0.7  # of shared memory's time; the loads need the rest
 CONFLICT_COST = 0.22  # of the time beyond that share, since other blocks load meanwhile
 MAX_THREADS_AT_TWO_VECTORS = 320
 BULK_MIN_BYTES = 512  # one bulk copy of fewer bytes takes longer than a 16-byte copy from each of many threads
-SMALL_BULK_MIN_BYTES = 160  # only bulk copies take evict_first, which repays a small tensor for shorter ones
+TINY_BULK_MIN_BYTES = 160  # only they take evict_first, which repays shorter ones within a third of L2
 
 
 def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> TransposeParams:
@@ -52,7 +53,7 @@ def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpos
     # Four vectors spread a thread's index arithmetic well, but leave a small tile too few threads to hide its gather.
     chunks = min(2 if vectors <= 2 * MAX_THREADS_AT_TWO_VECTORS else 4, vectors // (2 * WARP))
     chunks = max(chunks, ceil_div(vectors, MAX_THREADS_PER_BLOCK))
-    least_bulk = SMALL_BULK_MIN_BYTES if is_small(problem, gpu) else BULK_MIN_BYTES
+    least_bulk = TINY_BULK_MIN_BYTES if 3 * problem.moved_bytes <= gpu.l2_bytes else BULK_MIN_BYTES
     is_bulk = kernel.load_vectors * VECTOR_BYTES >= least_bulk or params.cache_policy not in (None, "normal")
     params = params.filled(use_tma_load=is_bulk)
     # Gathering single bytes takes long enough that the memory would idle under a cap.
@@ -99,14 +100,17 @@ def _waste(problem: Problem, gpu: Gpu, kernel: RunKernel) -> float:
     small = is_small(problem, gpu)
     load_cost = LOAD_COST if starts_on_lines and not small else SPLIT_LOAD_COST
     halo_cost = HALO_COST / source.itemsize + small * SMALL_HALO_COST
-    store_cost = STORE_COST + (0 if not kernel.store_granule else SHIFT_COST if any(halo) else SHIFT_COST + CUT_COST)
+    store_cost = STORE_COST + bool(kernel.store_granule) * (SHIFT_COST + (0 if any(halo) else SPLIT_SECTOR_COST))
+    row_bytes = prod(problem.sizes[-kernel.store_rank :]) * source.itemsize
     return (
         load_cost / _run_bytes(problem, source, tile)
         + store_cost / _run_bytes(problem, target, tile)
+        + CUT_COST * (kernel.shift_step < kernel.vector) / row_bytes
         + halo_cost * (prod(kernel.loaded) / prod(tile) - 1) / source.itemsize
         + IDLE_THREAD_COST * (tile_bytes / used_bytes - 1) / source.itemsize
         + BLOCK_COST_BYTES / used_bytes
-        + (SMALL_TILE_COST_PER_BYTE if small else TILE_COST_PER_BYTE) * tile_bytes
+        + TILE_COST_PER_BYTE * tile_bytes
+        + SMALL_TILE_COST_PER_ELEMENT * small * prod(tile)
         + LAST_WAVE_COST * gpu.multiprocessors / tiles
     )
 
