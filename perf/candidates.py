@@ -10,8 +10,11 @@ from torch import Tensor
 
 import tma_transpose as tt
 from tma_transpose.errors import Unsupported
+from tma_transpose.frontends.explain import choose_gpu
+from tma_transpose.frontends.targets import analyze_target
 from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import Workload
+from tma_transpose.planner import make_plan
 
 Run = Callable[..., Sequence[Tensor]]
 OURS = "tma_transpose"
@@ -33,16 +36,20 @@ def fused(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
 
 
 def upstream(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
-    """Our scheduler with the settings of nvFuser's pull request 6018."""
     with contextlib.suppress(Unsupported):
         fd = _definition(workload, inputs)
-        # 64 KB in flight among 8 blocks is 64 rows. Four chunks for each of 256 threads raises that to 128.
-        settings: dict[str, Any] = {"method": "tma", "tile_size1": 128, "tile_order": "input", "resident_blocks": 8}
-        settings |= {"cache_policy": "normal", "interleave_rows": False, "tile_size2": 128 // inputs[0].itemsize}
-        chunk = tt.schedule(fd, inputs, tt.TransposeParams(**settings)).plan.params.given()["elements_per_chunk"]
-        chunks = 128 * settings["tile_size2"] // chunk // 256
-        return [tt.schedule(fd, inputs, tt.TransposeParams(**settings, chunks_per_thread=chunks))]
+        return [tt.schedule(fd, inputs, upstream_params(fd, inputs))]
     return []
+
+
+def upstream_params(fd: Any, inputs: Sequence[Tensor]) -> tt.TransposeParams:
+    """The settings of nvFuser's pull request 6018."""
+    # 64 KB in flight among 8 blocks is 64 rows. Four chunks for each of 256 threads raises that to 128.
+    settings: dict[str, Any] = {"method": "tma", "tile_size1": 128, "tile_order": "input", "resident_blocks": 8}
+    settings |= {"cache_policy": "normal", "interleave_rows": False, "tile_size2": 128 // inputs[0].itemsize}
+    plan = make_plan(analyze_target(fd, inputs)[0].problem, choose_gpu(None, inputs), tt.TransposeParams(**settings))
+    chunks = 128 * settings["tile_size2"] // plan.params.given()["elements_per_chunk"] // 256
+    return tt.TransposeParams(**settings, chunks_per_thread=chunks)
 
 
 def stock(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:

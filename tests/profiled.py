@@ -1,6 +1,7 @@
 """Programs for Nsight Compute and compute-sanitizer to watch. Usage: python tests/profiled.py banks|families"""
 
 import sys
+from functools import partial
 
 import torch
 from support import CONFLICTED, FP8, ONE_OF_EACH_SIZE, SETTINGS, P, define, nv_dtype, ops
@@ -42,6 +43,10 @@ def family_calls(device):
     for shape in ((201, 147), (5, 49, 200), (5, 200, 49), (2, 1001, 3), (2, 3, 1001)):
         for dtype, bulk in ((FP8, False), (torch.bfloat16, True), (torch.float64, False)):
             yield P, tensors(shape, dtype=dtype), {"method": "runs", "use_tma_load": bulk}
+    # Stored runs over several axes, whole rows with both ends cut, and 16-byte elements.
+    for shape, dims in (((5, 3, 7, 40), (3, 2, 1, 0)), ((33, 9, 200), (2, 1, 0)), ((9, 70, 8), (1, 0, 2))):
+        for dtype, run in ((FP8, 32), (torch.bfloat16, 128)):
+            yield partial(P, dims=dims), tensors(shape, dtype=dtype), {"method": "runs", "tile_size1": run}
 
 
 PROGRAMS = {"banks": bank_calls, "families": family_calls}

@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
+import torch
 from support import CONFLICTED, ONE_OF_EACH_SIZE, SETTINGS, P, define, meta, plan_of
 
 import tma_transpose as tt
 from tma_transpose import validators
 from tma_transpose.codegen.native import ir, working_on
 from tma_transpose.codegen.schedule import schedule_fusion
+from tma_transpose.perf.operations import OPERATIONS
+from tma_transpose.perf.workloads import Workload
 from tma_transpose.planning.plan import SharedAccess
 from tma_transpose.validators.bank_conflicts import phase_ways
 
@@ -42,6 +45,20 @@ def test_ways_follow_the_hardwares_phases(width, addresses, ways):
 @pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE, ids=str)
 def test_default_plans_are_free_of_conflicts(dtype, setting):
     assert validators.bank_conflict_ways(copy_plan(dtype, **SETTINGS.get(setting, {}))) == 1
+
+
+@pytest.mark.parametrize("shape", [(2048, 4096), (2048, 4000), (4, 4, 4, 512, 384)], ids=str)
+@pytest.mark.parametrize("op", ["add_relu", "add_other_layout", "cast_both"])
+def test_fusions_are_free_of_conflicts_at_any_pitch_and_rank(op, shape):
+    dims = (1, 0) if len(shape) == 2 else (2, 1, 0, 4, 3)
+    inputs = Workload("", "", op, torch.bfloat16, shape, dims).inputs("meta")
+    plan = plan_of(OPERATIONS[op].definition(dims, inputs), inputs)
+    assert plan.params.method == "tma" and validators.bank_conflict_ways(plan) == 1
+
+
+def test_the_parameters_show_where_rows_cannot_be_interleaved():
+    plan = plan_of(lambda x: x.permute(2, 1, 0, 4, 3).contiguous(), [meta(4, 4, 4, 128, 256, dtype=torch.bfloat16)])
+    assert plan.params.interleave_rows is False and validators.bank_conflict_ways(plan) > 1
 
 
 @pytest.mark.parametrize(("dtype", "params", "ways"), CONFLICTED)

@@ -162,6 +162,31 @@ def test_a_fusion_over_tiny_matrices_is_left_to_stock_nvfuser():
     assert plan_of(*summed(2, 1, (10**6, 4, 4)), method="registers").kernel.batch_rank == 1
 
 
+@pytest.mark.parametrize(
+    ("shape", "method"),
+    [
+        ((8192, 8192), "tma"),
+        ((1000, 1000), "tma"),
+        ((8200, 8200), "runs"),  # large, and its rows cut sectors
+        ((2**21, 32), "tma"),
+        ((2**21, 16), "runs"),
+        ((512, 1001), "runs"),
+        ((1001, 512), "registers"),
+        ((8191, 8192), "runs"),
+        ((5, 2**17), "runs"),
+    ],
+)
+def test_which_kernel_serves_a_copy(shape, method):
+    assert copy_plan(shape, (1, 0)).params.method == method
+
+
+@pytest.mark.parametrize(("shape", "all_at_once"), [((64, 1024, 64), True), ((150, 1024, 40), False)])
+def test_a_tensor_in_l2_is_capped_only_if_its_tiles_need_a_second_wave(shape, all_at_once):
+    plan = copy_plan(shape, (0, 2, 1), torch.float32)
+    assert plan.params.method == "tma" and plan.problem.moved_bytes <= H100.l2_bytes
+    assert (plan.params.resident_blocks is None) == (plan.params.cache_policy == "evict_first") == all_at_once
+
+
 def test_a_single_axis_fills_a_tile():
     assert plan_of(lambda x: x * 2, [meta(8192, 8192)]).kernel.threads == 256
 

@@ -100,7 +100,7 @@ __device__ inline int gatherOffset(int position) {
   return offset + sharedOffset(kRank - kStoreRank, rest);
 }
 
-// Bit i is set where `index + i` is a multiple of `period`, for i from 1 to kVector.
+// Bit i is set where `index + i` is a multiple of `period`, for 0 < i < kVector.
 __device__ inline unsigned multiplesAfter(unsigned index, unsigned period) {
   unsigned comb = 0;
   FOR_RANGE(i, 0, kVector) comb |= unsigned(i % period == 0) << i;
@@ -108,8 +108,8 @@ __device__ inline unsigned multiplesAfter(unsigned index, unsigned period) {
 }
 
 // Dividing for each element would make a gather of bytes slower than DRAM. So it steps along the last axis, and jumps
-// where a mask says that a skew or an axis ends. JUMP_STEPS says which elements can be such an end.
-__device__ inline Vector gatherVector(unsigned row, int position) {
+// where a mask says so. Place 0 is for the skews, and the others for the ends of the run's inner axes.
+__device__ inline Vector gatherVector(unsigned address, int position) {
   constexpr int tile[] = TILE, strides[] = SHARED_STRIDES, steps[] = JUMP_STEPS;
   unsigned index = position + kHalo * kStoreRow, period = 1, masks[kStoreRank];
   int jumps[kStoreRank] = {kSkew};
@@ -121,12 +121,12 @@ __device__ inline Vector gatherVector(unsigned row, int position) {
     if (place == 1) masks[0] &= masks[1] - 1;  // a row's end comes in place of its next skew
   }
   Vector vector;
-  row += gatherOffset(position);
+  address += gatherOffset(position);
   FOR_RANGE(i, 0, kVector) {
     FOR_RANGE(place, 0, kStoreRank) {
-      if (i && i % steps[place] == 0 && jumps[place]) addIfSet(row, jumps[place], masks[place], 1u << i);
+      if (i && i % steps[place] == 0 && jumps[place]) addIfSet(address, jumps[place], masks[place], 1u << i);
     }
-    vector.items[i] = *reinterpret_cast<const Item*>(sharedPointer(row + i * strides[kRank - 1]));
+    vector.items[i] = *reinterpret_cast<const Item*>(sharedPointer(address + i * strides[kRank - 1]));
   }
   return vector;
 }
@@ -181,11 +181,12 @@ __device__ inline void storeTile(const Strided& out, const Index* origin, unsign
   bool cutsBegin = isShifted && begin == 0;
   bool cutsEnd = (isShifted || end % kVector) && !(kHalo && end == tile[last] * kStoreRow);
   if (kVector == 1 || !(cutsBegin || cutsEnd)) return;
-  unsigned both = cutsBegin && cutsEnd;
+  int cutBits = cutsBegin && cutsEnd;  // of a cut's number, the bits that say which end of its run it is
 #pragma unroll 2
-  for (unsigned item = threadIdx.x; item < kStoreRuns * kVector << both; item += kThreads) {
-    Row row = findRow(out, origin, corner, shared, item / kVector >> both);
-    int cut = (!cutsEnd || item / kVector & both ? begin : end) + row.shift;
+  for (unsigned item = threadIdx.x; item < (kStoreRuns * kVector << cutBits); item += kThreads) {
+    Row row = findRow(out, origin, corner, shared, (item / kVector) >> cutBits);
+    bool isBegin = !cutsEnd || ((item / kVector) & cutBits);
+    int cut = (isBegin ? begin : end) + row.shift;
     int start = cut & -kVector, position = start - row.shift + item % kVector;
     bool isOurs = start != cut && 0 <= start && start < kStoreVectors * kVector;
     if (row.exists && isOurs && begin <= position && position < end) {

@@ -4,7 +4,7 @@ using uintptr_t = unsigned long long;
 __device__ inline unsigned sharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 __device__ inline const char* sharedPointer(unsigned address) { return (char*)__cvta_shared_to_generic(address); }
 
-// One instruction, and a seventh of another that tests the mask. Written in C++, it compiles to three.
+// The assembler makes this one predicated add, and tests seven bits of a mask at once. C++ gives three instructions.
 __device__ inline void addIfSet(unsigned& sum, int addend, unsigned mask, unsigned bit) {
   asm("{.reg .pred set; .reg .b32 found; and.b32 found, %2, %3; setp.ne.u32 set, found, 0; @set add.s32 %0, %0, %1;}"
       : "+r"(sum) : "r"(addend), "r"(mask), "r"(bit));

@@ -15,7 +15,7 @@ SECONDS_IN_FLIGHT = 3.2e-6
 def resident_blocks(problem: Problem, gpu: Gpu, tiles: int) -> int:
     """Too few blocks cost far more than too many, so the count is rounded up a little early."""
     bytes_per_sm = gpu.bytes_per_second * SECONDS_IN_FLIGHT / gpu.multiprocessors
-    return max(int(bytes_per_sm * tiles / problem.moved_bytes + 0.6), 2)
+    return max(int(bytes_per_sm * tiles / problem.moved_bytes + 0.7), 2)
 
 
 def is_small(problem: Problem, gpu: Gpu) -> bool:
@@ -23,10 +23,10 @@ def is_small(problem: Problem, gpu: Gpu) -> bool:
     return problem.moved_bytes <= gpu.l2_bytes
 
 
-def load_policy(problem: Problem, gpu: Gpu) -> CachePolicy:
-    """A small input makes way for the output, which the next kernel then finds in L2: up to 12 points.
+def load_policy(*, all_at_once: bool) -> CachePolicy:
+    """An input that is loaded all at once makes way for the output, which the next kernel finds in L2: up to 13 points.
 
-    On a large one evict_first slows the consumer. evict_last gains 1 to 3 points, but its lines stay in L2 afterwards,
+    On a larger one evict_first slows the consumer. evict_last gains 1 to 3 points, but its lines stay in L2 afterwards,
     and slow later kernels that need most of it.
     """
-    return "evict_first" if is_small(problem, gpu) else "normal"
+    return "evict_first" if all_at_once else "normal"

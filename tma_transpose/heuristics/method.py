@@ -90,8 +90,8 @@ def _method_for_copy(problem: Problem, gpu: Gpu) -> Method:
         return "runs"
     rows = [size * source.itemsize for size in tiled.sizes[-2:]]
     if tma_obstacle(tiled, target, gpu):
-        is_brief = problem.moved_bytes * source.itemsize < SHIFT_MIN_BYTES_PER_SM * gpu.multiprocessors
-        return "registers" if is_brief and rows[1] >= SECTOR_BYTES else "runs"
+        repays_a_shift = problem.moved_bytes * source.itemsize >= SHIFT_MIN_BYTES_PER_SM * gpu.multiprocessors
+        return "runs" if repays_a_shift or rows[1] < SECTOR_BYTES else "registers"
     if is_small(problem, gpu):
         return "tma" if min(rows) >= MIN_ROW_BYTES else "runs"
     pitches = source.strides[-1] * source.itemsize, target.strides[-2] * source.itemsize

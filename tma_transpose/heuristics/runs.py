@@ -1,6 +1,6 @@
 """Sizes the run kernel's tile: lists the candidates, and takes the one that wastes least.
 
-The costs are a fit to sweeps of 384 shapes on an H100, which docs/performance.md describes.
+The costs are a fit to a sweep on an H100, which docs/performance.md describes.
 """
 
 from itertools import product
@@ -20,9 +20,9 @@ RUN_BYTES = [2**power for power in range(6, 15)]
 MAX_TILE_BYTES = 32 * 1024  # with more, too few blocks fit on an SM to overlap their loads and stores
 # What a run costs, as bytes of further traffic.
 LOAD_COST = 0.5
-SPLIT_LOAD_COST = 12  # where it starts within a cache line, or the tensor is small and each request's latency shows
-STORE_COST = 0.3
-SHIFT_COST = 3.5  # more, where its stores start within a sector
+SPLIT_LOAD_COST = 13  # where it starts within a cache line, or the tensor is small and each request's latency shows
+STORE_COST = 0.7
+SHIFT_COST = 3.1  # more, where its stores start within a sector
 SPLIT_SECTOR_COST = 19  # more again, where no halo lets it store whole sectors
 CUT_COST = 22  # for each row of the output whose ends are stored element by element
 # What a block costs, as a share of the time: starting it, and holding its tile. The sum is least at 8 KB.
@@ -36,9 +36,11 @@ LAST_WAVE_COST = 0.15  # of the time of one block on each SM, during which the G
 CYCLES_PER_SECOND = 1.75e9  # an SM's clock under load
 FREE_GATHER_SHARE = 0.7  # of shared memory's time; the loads need the rest
 CONFLICT_COST = 0.22  # of the time beyond that share, since other blocks load meanwhile
-MAX_THREADS_AT_TWO_VECTORS = 320
+MAX_THREADS_AT_TWO_VECTORS = 320  # up to tiles of 10 KB, two vectors a thread gain as much as 13 points over four
 BULK_MIN_BYTES = 512  # one bulk copy of fewer bytes takes longer than a 16-byte copy from each of many threads
-TINY_BULK_MIN_BYTES = 160  # only they take evict_first, which repays shorter ones within a third of L2
+# A tiny tensor is loaded with no cap on blocks, and with evict_first. Past this share of L2 that costs 3 to 7 points.
+TINY_SHARE_OF_L2 = 1 / 3
+TINY_BULK_MIN_BYTES = 160  # evict_first needs a bulk copy, and repays a shorter one
 
 
 def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> TransposeParams:
@@ -53,11 +55,12 @@ def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpos
     # Four vectors spread a thread's index arithmetic well, but leave a small tile too few threads to hide its gather.
     chunks = min(2 if vectors <= 2 * MAX_THREADS_AT_TWO_VECTORS else 4, vectors // (2 * WARP))
     chunks = max(chunks, ceil_div(vectors, MAX_THREADS_PER_BLOCK))
-    least_bulk = TINY_BULK_MIN_BYTES if 3 * problem.moved_bytes <= gpu.l2_bytes else BULK_MIN_BYTES
+    is_tiny = problem.moved_bytes <= TINY_SHARE_OF_L2 * gpu.l2_bytes
+    least_bulk = TINY_BULK_MIN_BYTES if is_tiny else BULK_MIN_BYTES
     is_bulk = kernel.load_vectors * VECTOR_BYTES >= least_bulk or params.cache_policy not in (None, "normal")
     params = params.filled(use_tma_load=is_bulk)
     # Gathering single bytes takes long enough that the memory would idle under a cap.
-    is_capped = source.itemsize > 1 and not is_small(problem, gpu)
+    is_capped = source.itemsize > 1 and not is_tiny
     return params.filled(
         is_output_smem_transpose=False,
         use_tma_store=False,
@@ -65,7 +68,7 @@ def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpos
         tile_size2=candidates[tile][1],
         chunks_per_thread=chunks,
         whole_sectors=True,
-        cache_policy=load_policy(problem, gpu) if params.use_tma_load else "normal",
+        cache_policy=load_policy(all_at_once=is_tiny) if params.use_tma_load else "normal",
         # One more than a tile kernel gets, to cover the gather.
         resident_blocks=resident_blocks(problem, gpu, problem.count_tiles(tile)) + 1 if is_capped else None,
     )

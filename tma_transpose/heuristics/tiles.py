@@ -4,26 +4,28 @@ The figures are shares of copy speed on an H100, from the sweeps that docs/perfo
 """
 
 from dataclasses import dataclass
-from math import gcd
+from math import gcd, prod
 
 from tma_transpose.heuristics.memory import is_small, load_policy, resident_blocks
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
-from tma_transpose.planning.integers import ceil_power_of_two, floor_power_of_two
+from tma_transpose.planning.integers import ceil_power_of_two, floor_power_of_two, round_up
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.problem import Operand, Problem
-from tma_transpose.planning.sides import is_crossing, is_transpose, moves_by_tma
-from tma_transpose.planning.tensor_map import MAX_BOX
+from tma_transpose.planning.sides import is_crossing, is_transpose, map_axes, moves_by_tma
+from tma_transpose.planning.tensor_map import MAX_BOX, MAX_MAP_RANK
 
 # DRAM serves 256-byte reads 2 to 3 points faster than 128-byte ones. Stores can be shorter, since neighbouring blocks
 # follow the output and L2 joins their rows.
 INPUT_ROW_BYTES = 256
 OUTPUT_ROW_BYTES = 64
 MIN_ROWS = 32  # with fewer, a TMA tile is too small to pay for its block
+WIDE_ELEMENT_ROWS = 64  # from 4 bytes an element, up to 1 point over MIN_ROWS
 MAX_INPUT_BYTES = 32 * 1024  # for one block, shared among the inputs, so that four or more blocks fit on an SM
 MAX_PLAIN_SIDE = 4096  # with no box to limit it, a single axis can fill a tile
 THREADS = 256  # 128 are as fast on copies, and slower with arithmetic; 512 gain nothing
 SMALL_THREADS = 128  # 16 blocks then fit on an SM, which takes a small tensor in one wave
 SWIZZLE_ROWS = 8  # after which its pattern repeats
+STREAMING_LANES = 16  # along the free side. They read 16 bytes each, which gains 1 to 2 points on a large tensor.
 # With any other operation a block computes for so long that a cap on blocks would leave the memory idle.
 CHEAP_OPS = {
     *("load", "cast", "scalar", "cpu_scalar", "constant"),
@@ -39,6 +41,7 @@ class Operands:
     staged: list[Operand]  # moved by TMA
     free: list[Operand]
     crossing: list[Operand]
+    fit_at_once: bool  # in L2, and the staged ones in the SMs' shared memory
 
     @property
     def widest_free(self) -> int:
@@ -59,12 +62,9 @@ def choose_tiles(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpo
     """`problem` is arranged: its last two axes are the swizzled side and the free side."""
     whole = [operand for operand in problem.operands if all(operand.strides[-2:])]
     free = [operand for operand in whole if not is_crossing(operand)] or whole
-    operands = Operands(
-        whole,
-        [operand for operand in whole if moves_by_tma(problem, operand, params, gpu)],
-        free,
-        [operand for operand in whole if is_crossing(operand)] or free,
-    )
+    staged = [operand for operand in whole if moves_by_tma(problem, operand, params, gpu)]
+    crossing = [operand for operand in whole if is_crossing(operand)] or free
+    operands = Operands(whole, staged, free, crossing, _fit_at_once(problem, gpu, staged))
     tile1, tile2 = _fitted(problem, gpu, params, operands, *_wanted_tile(problem, gpu, params, operands))
     params = _deal_to_threads(problem, gpu, params, operands, tile1, tile2)
     # Blocks that follow the output are 2 to 5 points faster, unless another output lies the inputs' way.
@@ -72,8 +72,16 @@ def choose_tiles(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpo
     return params.filled(
         tile_order="input" if follows_input else "output",
         resident_blocks=_resident_blocks(problem, gpu, params, operands),
-        cache_policy=load_policy(problem, gpu) if params.use_tma_load else "normal",
+        cache_policy=load_policy(all_at_once=operands.fit_at_once) if params.use_tma_load else "normal",
     )
+
+
+def _fit_at_once(problem: Problem, gpu: Gpu, staged: list[Operand]) -> bool:
+    """A second wave of blocks tuned for a single one costs up to 13 points."""
+    *batch, swizzled, free = problem.sizes
+    held = sum(round_up(swizzled * operand.itemsize, LINE_BYTES) for operand in staged) * free * prod(batch)
+    blocks = gpu.threads_per_sm // SMALL_THREADS
+    return is_small(problem, gpu) and held <= gpu.multiprocessors * blocks * gpu.shared_bytes_to_admit(blocks)
 
 
 def _wanted_tile(problem: Problem, gpu: Gpu, params: TransposeParams, operands: Operands) -> tuple[int, int]:
@@ -81,13 +89,13 @@ def _wanted_tile(problem: Problem, gpu: Gpu, params: TransposeParams, operands: 
     widest, narrowest = operands.widest_free, operands.narrowest_crossing
     line, long_row = LINE_BYTES // narrowest, INPUT_ROW_BYTES // widest
     if not operands.staged:
-        if is_small(problem, gpu) or not is_transpose(problem):
+        if operands.fit_at_once or not is_transpose(problem):
             return max(LINE_BYTES // widest, 2 * MIN_ROWS), line
         # One sub-tile for each thread, as wide as the input's alignment allows.
         width = gcd(problem.sizes[-2], VECTOR_BYTES // narrowest)
         return MIN_ROWS, min(2 * WARP * width, 2 * INPUT_ROW_BYTES // narrowest)
     if params.is_output_smem_transpose:  # the free side is the inputs'
-        if is_small(problem, gpu):
+        if operands.fit_at_once:
             return _one_wave(problem, gpu, [LINE_BYTES // widest, line // 2], growing=(0, 1))
         rows = max(OUTPUT_ROW_BYTES // narrowest, MIN_ROWS) if params.use_tma_load else line
         return INPUT_ROW_BYTES // min(operand.itemsize for operand in operands.free), rows
@@ -95,12 +103,13 @@ def _wanted_tile(problem: Problem, gpu: Gpu, params: TransposeParams, operands: 
         return long_row, line  # each end of an output's row cuts a sector, so the rows are long
     # In shared memory, rows shorter than a line would share banks.
     rows = max((LINE_BYTES if operands.narrowest_staged(operands.free) else OUTPUT_ROW_BYTES) // widest, MIN_ROWS)
-    if is_small(problem, gpu):
+    if operands.fit_at_once:
         return _one_wave(problem, gpu, [rows, line], growing=(1, 1))
     if operands.element_bytes(is_output=True) > operands.element_bytes(is_output=False):
         return long_row, INPUT_ROW_BYTES // narrowest  # stores are most of the traffic: 3 points
-    # Input rows that start within a line share both their ends with other tiles, so they are twice as long: 1 point.
-    return rows, INPUT_ROW_BYTES * (1 if _starts_on(operands.crossing, LINE_BYTES) else 2) // narrowest
+    if not _starts_on(operands.crossing, LINE_BYTES) and not operands.narrowest_staged(operands.free):
+        return rows, 2 * INPUT_ROW_BYTES // narrowest  # both ends of a row share a line with other tiles: 1 point
+    return max(rows, WIDE_ELEMENT_ROWS) if widest >= 4 else rows, INPUT_ROW_BYTES // narrowest
 
 
 def _one_wave(problem: Problem, gpu: Gpu, tile: list[int], growing: tuple[int, ...]) -> tuple[int, int]:
@@ -143,6 +152,14 @@ def _fitted(
 def _deal_to_threads(
     problem: Problem, gpu: Gpu, params: TransposeParams, operands: Operands, tile1: int, tile2: int
 ) -> TransposeParams:
+    is_open = not params.given().keys() & {"elements_per_chunk", "sub_tile_width", "chunks_per_thread"}
+    if is_open and _streams(problem, params, operands, tile1, tile2):
+        params = params.filled(lanes_along_free_side=STREAMING_LANES)
+    # A full tensor map has no axis left to interleave rows, so lanes take neighbouring ones. Plain accesses of a single
+    # element would cost more than the conflicts do.
+    is_map_full = any(o in operands.staged and len(map_axes(o)) == MAX_MAP_RANK for o in operands.crossing)
+    if is_open and is_map_full and operands.narrowest_staged(operands.free):
+        params = params.filled(elements_per_chunk=1)
     # Interleaved rows are free of bank conflicts when eight lanes lie along the free side, so they come before width.
     most = tile1 // (params.lanes_along_free_side or (SWIZZLE_ROWS if operands.staged else 1))
     chunk = params.elements_per_chunk or gcd(problem.sizes[-1], VECTOR_BYTES // operands.widest_free, tile1, most)
@@ -162,7 +179,7 @@ def _deal_to_threads(
     width = gcd(problem.sizes[-2], max(access // operands.narrowest_crossing, 1), max(tile2 * lanes // WARP, 1))
     width = params.sub_tile_width or width
     warps = max(tile1 * tile2 // (chunk * width * WARP), 1)
-    threads = SMALL_THREADS if operands.staged and is_small(problem, gpu) else THREADS
+    threads = SMALL_THREADS if operands.staged and operands.fit_at_once else THREADS
     return params.filled(
         tile_size1=tile1,
         tile_size2=tile2,
@@ -173,11 +190,26 @@ def _deal_to_threads(
     )
 
 
+def _streams(problem: Problem, params: TransposeParams, operands: Operands, tile1: int, tile2: int) -> bool:
+    """Whether waves of full-width tiles pass through shared memory, all of them swizzled inputs of one element size."""
+    if (
+        operands.fit_at_once
+        or params.use_tma_store
+        or not params.interleave_rows
+        or operands.staged != operands.crossing
+    ):
+        return False
+    itemsize, (swizzled, free) = operands.narrowest_crossing, problem.sizes[-2:]
+    has_whole_vectors = gcd(swizzled * itemsize, free * operands.widest_free) % VECTOR_BYTES == 0
+    is_uniform = all(operand.itemsize == itemsize for operand in operands.staged)
+    return has_whole_vectors and is_uniform and tile1 % MIN_ROWS == 0 and tile2 * itemsize % LINE_BYTES == 0
+
+
 def _resident_blocks(problem: Problem, gpu: Gpu, params: TransposeParams, operands: Operands) -> int | None:
     """A block that waits for a TMA store, or for plain loads, has too little in flight to be capped."""
     is_staged = all(operand in operands.staged for operand in operands.whole if not operand.is_output)
     is_cheap = all(step.op in CHEAP_OPS for step in problem.program.steps)
-    if not (params.use_tma_load and is_staged and is_cheap) or params.use_tma_store or is_small(problem, gpu):
+    if not (params.use_tma_load and is_staged and is_cheap) or params.use_tma_store or operands.fit_at_once:
         return None
     given = params.given()
     return resident_blocks(problem, gpu, problem.count_tiles((given["tile_size2"], given["tile_size1"])))

@@ -80,8 +80,8 @@ def lay_out(problem: Problem, tile: tuple[int, ...], granule: int) -> RunKernel:
     """A tile's runs and its place in shared memory, with nothing yet about the launch."""
     source, target = problem.operands
     store_rank = run_rank(problem, target, tile)
-    pitch = gcd(target.alignment, _run_pitch(problem, target, tile, store_rank))
-    shift_step = max(pitch // source.itemsize, 1)
+    run_alignment = gcd(target.alignment, _run_pitch(problem, target, tile, store_rank))
+    shift_step = max(run_alignment // source.itemsize, 1)
     if starts_aligned(problem, target, tile, store_rank, granule):
         granule = 0
     kernel = RunKernel(

@@ -34,6 +34,8 @@ def plan_tiles(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     if params.method == "tma":
         _check_transposing_list(problem, params, gpu)
     interleaved = bool(params.interleave_rows) and chunk > 1 and _can_interleave(problem, moves, chunk, gpu)
+    if params.interleave_rows and chunk > 1:
+        params = replace(params, interleave_rows=interleaved)
     tiles = [*problem.sizes[:-2], *map(ceil_div, problem.sizes[-2:], (given["tile_size2"], given["tile_size1"]))]
     grid_axes = _grid_axes(problem, params, tiles)
     kernel = TileKernel(
