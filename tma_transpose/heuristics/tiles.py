@@ -67,7 +67,7 @@ def choose_tiles(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpo
     operands = Operands(whole, staged, free, crossing, _fit_at_once(problem, gpu, staged))
     tile1, tile2 = _fitted(problem, gpu, params, operands, *_wanted_tile(problem, gpu, params, operands))
     params = _deal_to_threads(problem, gpu, params, operands, tile1, tile2)
-    # Blocks that follow the output are 2 to 5 points faster, unless another output lies the inputs' way.
+    # Blocks that follow the output are up to 5 points faster, unless another output lies the inputs' way.
     follows_input = params.is_output_smem_transpose and any(operand.is_output for operand in free)
     return params.filled(
         tile_order="input" if follows_input else "output",
