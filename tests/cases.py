@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 from support import FP8, Guarded, assert_identical, define, nv_dtype, ops, random_bits
 
 from tma_transpose.errors import InvalidParams, Unsupported, ValidationError
-from tma_transpose.frontends.scheduled import ScheduledFusion
+from tma_transpose.ir.analysis import Result, analyze_permute
+from tma_transpose.ir.problem import alignment_of, span
+from tma_transpose.nvfuser.scheduled import ScheduledFusion
 from tma_transpose.planner import make_plan
-from tma_transpose.planning.analysis import Result, analyze_permute
 from tma_transpose.planning.gpu import H100
 from tma_transpose.planning.params import CHOICES, TransposeParams
-from tma_transpose.planning.problem import alignment_of, span
 from tma_transpose.runtime import launch
 from tma_transpose.runtime.signature import info_of, signature
 

@@ -5,8 +5,8 @@ import torch
 from emulator import EmulatedLauncher
 
 import tma_transpose as tt
-from tma_transpose.frontends import cast, permute, portable
 from tma_transpose.planning.gpu import H100
+from tma_transpose.pytorch import cast, permute, portable
 from tma_transpose.runtime import launch
 from tma_transpose.runtime.launch import Launcher
 

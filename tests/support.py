@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 from typer.testing import CliRunner
 
-from tma_transpose.codegen.native import NVFUSER_DTYPES, nv
-from tma_transpose.frontends.command import app
-from tma_transpose.frontends.targets import analyze_target
+from tma_transpose.command import app
+from tma_transpose.ir.problem import dense_strides, span
+from tma_transpose.nvfuser.native import NVFUSER_DTYPES, nv
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100
 from tma_transpose.planning.params import TransposeParams
-from tma_transpose.planning.problem import dense_strides, span
 from tma_transpose.runtime.signature import dtype_name
+from tma_transpose.targets import analyze_target
 
 ROOT = Path(__file__).parent.parent
 ops = nv.ops

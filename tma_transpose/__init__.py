@@ -4,21 +4,21 @@ Importing it loads neither torch nor nvFuser, and patches nothing: each name loa
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from tma_transpose import heuristics, validators
 from tma_transpose.errors import InvalidParams, SetupError, Unsupported, ValidationError
+from tma_transpose.moved import MovedModules
 from tma_transpose.planning.params import TransposeParams
 
 if TYPE_CHECKING:
-    from tma_transpose.codegen.axis_graph import axis_graph
-    from tma_transpose.frontends.cast import cast_transpose
-    from tma_transpose.frontends.explain import explain
-    from tma_transpose.frontends.flag import enabled, install, uninstall
-    from tma_transpose.frontends.fuse import fuse
-    from tma_transpose.frontends.permute import contiguous, permute, transpose
-    from tma_transpose.frontends.scheduled import schedule
+    from tma_transpose.explanation import explain
+    from tma_transpose.nvfuser.api import axis_graph, enabled, install, schedule, uninstall
     from tma_transpose.perf.tune import tune
+    from tma_transpose.pytorch.cast import cast_transpose
+    from tma_transpose.pytorch.fuse import fuse
+    from tma_transpose.pytorch.permute import contiguous, permute, transpose
 
 __all__ = [
     "InvalidParams",
@@ -43,15 +43,14 @@ __all__ = [
 ]
 
 _HOMES = {
-    "axis_graph": "codegen.axis_graph",
-    "cast_transpose": "frontends.cast",
-    "explain": "frontends.explain",
-    "fuse": "frontends.fuse",
-    "schedule": "frontends.scheduled",
+    "cast_transpose": "pytorch.cast",
+    "explain": "explanation",
+    "fuse": "pytorch.fuse",
     "tune": "perf.tune",
-    **dict.fromkeys(("install", "uninstall", "enabled"), "frontends.flag"),
-    **dict.fromkeys(("permute", "transpose", "contiguous"), "frontends.permute"),
+    **dict.fromkeys(("install", "uninstall", "enabled", "schedule", "axis_graph"), "nvfuser.api"),
+    **dict.fromkeys(("permute", "transpose", "contiguous"), "pytorch.permute"),
 }
+sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -1,3 +1,3 @@
-from tma_transpose.frontends.command import app
+from tma_transpose.command import app
 
 app(prog_name="tma-transpose")

@@ -2,10 +2,10 @@
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.heuristics import choose_params
+from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import Gpu, require_tma
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
-from tma_transpose.planning.problem import Problem
 from tma_transpose.planning.run_plan import plan_runs
 from tma_transpose.planning.tile_plan import plan_tiles
 from tma_transpose.validators import validate

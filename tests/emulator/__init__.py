@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tma_transpose.planning.problem import span
-from tma_transpose.planning.source import KERNEL_NAME
+from tma_transpose.ir.problem import span
+from tma_transpose.kernels.source import KERNEL_NAME
 from tma_transpose.planning.tile_kernel import TileKernel
 from tma_transpose.runtime.arguments import Arguments
 from tma_transpose.runtime.binaries import source_of

@@ -6,9 +6,9 @@ from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.heuristics.method import fastest_method, is_output_smem_transpose, workable_modes
 from tma_transpose.heuristics.runs import choose_runs
 from tma_transpose.heuristics.tiles import choose_tiles
+from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.params import Method, TransposeParams
-from tma_transpose.planning.problem import Problem
 from tma_transpose.planning.sides import arranged, is_transpose, tma_obstacle
 
 __all__ = ["choose_params", "is_output_smem_transpose"]

@@ -3,9 +3,9 @@
 The figures are shares of copy speed on an H100, from the sweeps that docs/performance.md describes.
 """
 
+from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.params import CachePolicy
-from tma_transpose.planning.problem import Problem
 
 # Resident blocks should hold this long a stretch of the memory's traffic: 80 KB on each SM of an H100. With 48 KB the
 # memory idles (91%), and each further 16 KB costs a third of a point, as more DRAM pages are open at once.

@@ -4,9 +4,9 @@ from math import gcd, prod
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.heuristics.memory import is_small
+from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Gpu
 from tma_transpose.planning.params import Method, TransposeParams
-from tma_transpose.planning.problem import Problem
 from tma_transpose.planning.run_plan import runs_obstacle
 from tma_transpose.planning.sides import (
     arranged,

@@ -8,10 +8,10 @@ from math import inf, prod
 from operator import itemgetter
 
 from tma_transpose.heuristics.memory import is_small, load_policy, resident_blocks
+from tma_transpose.ir.integers import ceil_div
+from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.planning.gpu import LINE_BYTES, MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
-from tma_transpose.planning.integers import ceil_div
 from tma_transpose.planning.params import TransposeParams
-from tma_transpose.planning.problem import Operand, Problem
 from tma_transpose.planning.run_kernel import RunKernel
 from tma_transpose.planning.run_plan import lay_out, run_rank, runs_obstacle, starts_aligned, tile_extents
 from tma_transpose.validators.bank_conflicts import access_costs

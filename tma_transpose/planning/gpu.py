@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.planning.integers import round_up
+from tma_transpose.ir.integers import round_up
+from tma_transpose.ir.problem import MAX_ALIGNMENT
 
 WARP = 32
-VECTOR_BYTES = 16  # the widest access of one thread, and TMA's unit of alignment
+VECTOR_BYTES = MAX_ALIGNMENT  # the widest access of one thread, and TMA's unit of alignment
 SECTOR_BYTES = 32  # the unit in which L2 reads and writes memory
 LINE_BYTES = 128  # a cache line, a row of shared-memory banks, and the widest swizzle
 MAX_THREADS_PER_BLOCK = 1024

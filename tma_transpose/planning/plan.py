@@ -7,9 +7,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.params import TransposeParams
-from tma_transpose.planning.problem import Problem
 from tma_transpose.planning.tensor_map import TensorMap
 
 BARRIER_BYTES = 8

@@ -10,8 +10,8 @@ from math import gcd, prod
 
 import numpy as np
 
+from tma_transpose.ir.integers import ceil_div, round_up
 from tma_transpose.planning.gpu import VECTOR_BYTES, WARP
-from tma_transpose.planning.integers import ceil_div, round_up
 from tma_transpose.planning.plan import BARRIER_BYTES, Buffer, SharedAccess
 
 

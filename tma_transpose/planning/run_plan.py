@@ -4,11 +4,11 @@ from dataclasses import replace
 from math import gcd, prod
 
 from tma_transpose.errors import InvalidParams, Unsupported
+from tma_transpose.ir.integers import ceil_div, ceil_power_of_two, round_up
+from tma_transpose.ir.problem import Operand, Problem, span
 from tma_transpose.planning.gpu import MAX_GRID, MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
-from tma_transpose.planning.integers import ceil_div, ceil_power_of_two, round_up
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
-from tma_transpose.planning.problem import Operand, Problem, span
 from tma_transpose.planning.run_kernel import RunKernel
 from tma_transpose.planning.sides import arranged, tma_obstacle
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 
 from tma_transpose.errors import InvalidParams
+from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.planning.gpu import VECTOR_BYTES, Gpu
 from tma_transpose.planning.params import TransposeParams
-from tma_transpose.planning.problem import Operand, Problem
 from tma_transpose.planning.tensor_map import map_of, violations
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tma_transpose.ir.problem import Operand, dense_strides, overlaps_itself, span
 from tma_transpose.planning.gpu import VECTOR_BYTES, Gpu
-from tma_transpose.planning.problem import Operand, dense_strides, overlaps_itself, span
 
 MAX_MAP_RANK = 5
 MAX_BOX = 256

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tma_transpose.ir.integers import round_up
+from tma_transpose.ir.problem import ITEMSIZES, Program
 from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP
-from tma_transpose.planning.integers import round_up
 from tma_transpose.planning.plan import BARRIER_BYTES, Buffer, SharedAccess, arena_bytes
-from tma_transpose.planning.problem import ITEMSIZES, Program
 
 
 @dataclass(frozen=True)

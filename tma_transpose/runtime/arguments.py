@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from tma_transpose.planning.integers import round_up
+from tma_transpose.ir.integers import round_up
+from tma_transpose.kernels.source import Parameter
 from tma_transpose.planning.plan import Plan
-from tma_transpose.planning.source import Parameter
 from tma_transpose.planning.tensor_map import TensorMap
 
 TENSOR_MAP_BYTES = 128

@@ -8,16 +8,16 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from tma_transpose.cache_folder import cache_folder, fingerprint, store
-from tma_transpose.handwritten.source import run_source
+from tma_transpose.kernels.run_source import run_source
+from tma_transpose.kernels.source import Parameter, Source
 from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.plan import Kernel
 from tma_transpose.planning.run_kernel import RunKernel
-from tma_transpose.planning.source import Parameter, Source
 from tma_transpose.planning.tile_kernel import TileKernel
 from tma_transpose.runtime import nvrtc
 from tma_transpose.validators import check_shared_memory
 
-GENERATORS = ("codegen", "csrc_patches", "handwritten", "planning", "runtime")
+GENERATORS = ("ir", "kernels", "nvfuser", "planning", "runtime")
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Binary:
 def source_of(kernel: Kernel) -> Source:
     if isinstance(kernel, RunKernel):
         return run_source(kernel)
-    from tma_transpose.codegen.lower import tile_source  # loads nvFuser
+    from tma_transpose.nvfuser.lower import tile_source  # loads nvFuser
 
     assert isinstance(kernel, TileKernel)
     return tile_source(kernel)

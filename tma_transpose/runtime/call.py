@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from tma_transpose.ir.analysis import Analysis
+from tma_transpose.ir.problem import span
 from tma_transpose.planner import make_plan
-from tma_transpose.planning.analysis import Analysis
 from tma_transpose.planning.params import TransposeParams
-from tma_transpose.planning.problem import span
 from tma_transpose.runtime import launch
 
 

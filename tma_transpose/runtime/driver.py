@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from tma_transpose.errors import CudaError
-from tma_transpose.planning.source import KERNEL_NAME
+from tma_transpose.kernels.source import KERNEL_NAME
 from tma_transpose.planning.tensor_map import TensorMap
 
 # TMA only moves bits, so one CUtensorMapDataType serves each size: UINT8, UINT16, UINT32 and UINT64.

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.planning.expressions import TensorInfo
-from tma_transpose.planning.problem import alignment_of
+from tma_transpose.ir.expressions import TensorInfo
+from tma_transpose.ir.problem import alignment_of
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]

@@ -5,8 +5,8 @@ from math import gcd
 from typing import Protocol
 
 from tma_transpose.errors import ValidationError
+from tma_transpose.ir.integers import round_up
 from tma_transpose.planning.gpu import H100, VECTOR_BYTES, Gpu
-from tma_transpose.planning.integers import round_up
 from tma_transpose.planning.run_kernel import RunKernel
 from tma_transpose.planning.tensor_map import TensorMap, violations
 

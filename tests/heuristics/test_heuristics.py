@@ -1,0 +1,225 @@
+from math import prod
+
+import pytest
+import torch
+from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, P, define, dense, meta, nv_dtype, ops, plan_of, run_python, summed
+
+import tma_transpose as tt
+from tma_transpose.ir.problem import Operand, Problem, Program, Step
+from tma_transpose.perf.operations import OPERATIONS
+from tma_transpose.perf.workloads import read_workloads
+from tma_transpose.planning.gpu import H100, KNOWN_GPUS, Gpu
+from tma_transpose.planning.plan import arena_bytes
+
+
+def by_tma(plan):
+    return {move.name: plan.kernel.swizzle(move) for move in plan.kernel.moves if move.by_tma}
+
+
+def copy_plan(shape, dims, dtype=torch.bfloat16, **params):
+    return plan_of(lambda x: x.permute(dims).contiguous(), [meta(*shape, dtype=dtype)], **params)
+
+
+@pytest.mark.parametrize("n_outputs", [1, 2, 3])
+@pytest.mark.parametrize("n_inputs", [1, 2, 3, 5])
+def test_the_count_rule_picks_the_side(n_inputs, n_outputs):
+    plan = plan_of(*summed(n_inputs, n_outputs, (4096, 4096)))
+    loads, stores = (
+        [f"{side} {n}" for n in range(count)] for side, count in (("input", n_inputs), ("output", n_outputs))
+    )
+    assert plan.params.is_output_smem_transpose == plan.params.use_tma_store == (n_inputs > n_outputs)
+    if n_inputs > n_outputs:
+        assert by_tma(plan) == dict.fromkeys(loads, 0) | dict.fromkeys(stores, 128)
+    else:
+        assert by_tma(plan) == dict.fromkeys(loads, 128)
+
+
+def test_a_bias_and_a_scale_do_not_count():
+    inputs = [meta(1024, 2048), meta(1, 2048), meta(1024, 1), meta()]
+    plan = plan_of(define(lambda x, a, b, c: P(ops.mul(ops.add(ops.add(x, a), b), c)), *inputs), inputs)
+    assert plan.params.is_output_smem_transpose is False
+    assert by_tma(plan) == {"input 0": 128}
+
+
+def test_in_mixed_layouts_the_smaller_group_is_swizzled():
+    x = meta(4096, 4096)
+    residual = plan_of(define(lambda x, y: dense(ops.add(P(x), y)), x, x), [x, x])
+    assert residual.params.is_output_smem_transpose is False
+    assert [name for name, swizzle in by_tma(residual).items() if swizzle] == ["input 0"]
+    both = plan_of(define(lambda x: [q := ops.cast(x, nv_dtype(FP8)), P(q)], x), [x])
+    assert both.params.is_output_smem_transpose is True
+    assert [name for name, swizzle in by_tma(both).items() if swizzle] == ["output 1"]
+
+
+@pytest.mark.parametrize("n_inputs", [1, 2])
+@pytest.mark.parametrize("dtype", ONE_OF_EACH_SIZE[1:])
+def test_inputs_are_read_in_256_byte_rows_and_a_swizzled_box_is_at_most_a_line(dtype, n_inputs):
+    plan = plan_of(*summed(n_inputs, 1, (4096, 4096), dtype))
+    (swizzled,) = (m for m in plan.tensor_maps if m and m.swizzle)
+    assert swizzled.box[0] * dtype.itemsize == swizzled.swizzle == min(plan.params.tile_size2 * dtype.itemsize, 128)
+    assert (plan.params.tile_size1 if n_inputs > 1 else plan.params.tile_size2) * dtype.itemsize == 256
+
+
+def test_faster_memory_gets_more_resident_blocks():
+    blocks = [plan_of(*summed(1, 1, (16384, 16384)), gpu).params.resident_blocks for gpu in KNOWN_GPUS.values()]
+    assert blocks[0] < blocks[1] < blocks[2]
+
+
+def test_a_tensor_that_fits_in_l2_runs_in_one_wave():
+    plan = plan_of(*summed(1, 1, (2048, 2048), torch.bfloat16))
+    assert prod(plan.grid) <= H100.multiprocessors * H100.resident_blocks(plan.kernel.threads, plan.shared_bytes)
+    assert plan.params.cache_policy == "evict_first"
+
+
+def test_more_inputs_share_the_budget():
+    one, four = (plan_of(*summed(n, 4, (4096, 4096))).params for n in (1, 4))
+    assert four.tile_size1 * four.tile_size2 < one.tile_size1 * one.tile_size2
+
+
+@pytest.mark.parametrize(("n_inputs", "n_outputs"), [(64, 1), (65, 1), (100, 1), (127, 1), (1, 100), (60, 60)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_many_operands_get_tiles_that_fit(n_inputs, n_outputs, dtype):
+    plan = plan_of(*summed(n_inputs, n_outputs, (512, 512), dtype))
+    assert min(plan.params.tile_size1, plan.params.tile_size2) >= 1
+    assert 0 < arena_bytes(plan.kernel.buffers) <= H100.shared_bytes_per_block
+
+
+def test_no_tensor_inputs():
+    problem = Problem((8,), (Operand(True, 0, "float32", (1,)),), Program((Step("constant", "float32"),), (0,)))
+    with pytest.raises(tt.Unsupported, match="no tensor inputs"):
+        tt.heuristics.choose_params(problem, H100)
+
+
+def test_an_empty_store_list_turns_the_side_or_is_refused():
+    fd, inputs = summed(2, 1, (1023, 1024))
+    assert plan_of(fd, inputs).params.is_output_smem_transpose is False
+    with pytest.raises(tt.InvalidParams, match=r"swizzled TMA stores empty \(output 0: its pitch of 4092 bytes"):
+        plan_of(fd, inputs, is_output_smem_transpose=True)
+
+
+def test_an_empty_load_list_turns_the_side_or_is_refused():
+    fd, inputs = summed(1, 2, (4096, 5119))
+    assert SETTINGS["TFT"].items() <= plan_of(fd, inputs).params.given().items()
+    with pytest.raises(tt.InvalidParams, match=r"swizzled TMA loads empty \(input 0: its pitch of 20476 bytes"):
+        plan_of(fd, inputs, is_output_smem_transpose=False)
+
+
+def test_with_both_pitches_odd_a_fusion_uses_registers_and_a_copy_uses_runs():
+    assert plan_of(*summed(2, 1, (4095, 4097))).params.method == "registers"
+    assert copy_plan((4095, 4097), (1, 0)).params.method == "runs"
+
+
+@pytest.mark.parametrize(("width", "swizzle"), [(8, 32), (16, 64), (32, 128)])
+def test_a_narrow_axis_gets_a_narrow_swizzle(width, swizzle):
+    assert by_tma(plan_of(*summed(1, 2, (65536, width)))) == {"input 0": swizzle}
+
+
+@pytest.mark.parametrize("gpu", KNOWN_GPUS)
+@pytest.mark.parametrize(
+    "workload", [w for w in read_workloads() if w.group in ("aligned", "fused")], ids=lambda w: w.name
+)
+def test_aligned_and_fused_workloads_are_ours_through_the_flag(workload, gpu):
+    inputs = workload.inputs("meta")
+    plan = plan_of(OPERATIONS[workload.op].definition(workload.dims, inputs), inputs, KNOWN_GPUS[gpu])
+    assert plan.params.method in ("tma", "registers") and all("broadcast" in note for note in plan.notes)
+
+
+@pytest.mark.parametrize("setting", SETTINGS)
+def test_complete_parameters_paste_back(setting):
+    plan = plan_of(*summed(2, 1), **SETTINGS[setting])
+    pasted = eval(repr(plan.params), {"TransposeParams": tt.TransposeParams})
+    assert plan_of(*summed(2, 1), **pasted.given()) == plan
+
+
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        (
+            {"tile_size2": 48, "tile_size1": 128, "lanes_along_free_side": 8},
+            "A swizzle needs 16, 32, 64 or a multiple of 128",
+        ),
+        ({"tile_size1": 20}, "tile_size1=20 must be a multiple of"),
+        ({"tile_size1": 512, "interleave_rows": False}, "box spans 512 elements"),
+        ({"tile_size1": 256, "tile_size2": 256}, "262152 bytes of shared memory"),
+        ({"elements_per_chunk": 3}, "must be a power of two"),
+        ({"lanes_along_free_side": 5}, "must divide the warp's 32 lanes"),
+        ({"chunks_per_thread": 7}, "chunks_per_thread=7"),
+        ({"method": "registers", "use_tma_load": True}, "has no use for use_tma_load=True"),
+        ({"method": "registers", "cache_policy": "evict_last"}, "only TMA copies take an L2 policy"),
+        ({"method": "fast"}, "choose from 'tma', 'registers', 'runs'"),
+        ({"use_tma_load": 1}, "choose from False, True"),
+        ({"tile_size1": 64.0}, "give an integer"),
+    ],
+)
+def test_illegal_parameters_are_named(params, message):
+    with pytest.raises(ValueError, match=message):
+        copy_plan((4096, 4096), (1, 0), torch.float32, **params)
+
+
+def test_a_fusion_over_tiny_matrices_is_left_to_stock_nvfuser():
+    with pytest.raises(tt.Unsupported, match="batch of 4 x 4 matrices"):
+        plan_of(*summed(2, 1, (10**6, 4, 4)))
+    assert plan_of(*summed(2, 1, (10**6, 4, 4)), method="registers").kernel.batch_rank == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "method"),
+    [
+        ((8192, 8192), "tma"),
+        ((1000, 1000), "tma"),
+        ((8200, 8200), "runs"),  # large, and its rows cut sectors
+        ((2**21, 32), "tma"),
+        ((2**21, 16), "runs"),
+        ((512, 1001), "runs"),
+        ((1001, 512), "registers"),
+        ((8191, 8192), "runs"),
+        ((5, 2**17), "runs"),
+    ],
+)
+def test_which_kernel_serves_a_copy(shape, method):
+    assert copy_plan(shape, (1, 0)).params.method == method
+
+
+@pytest.mark.parametrize(("shape", "all_at_once"), [((64, 1024, 64), True), ((150, 1024, 40), False)])
+def test_a_tensor_in_l2_is_capped_only_if_its_tiles_need_a_second_wave(shape, all_at_once):
+    plan = copy_plan(shape, (0, 2, 1), torch.float32)
+    assert plan.params.method == "tma" and plan.problem.moved_bytes <= H100.l2_bytes
+    assert (plan.params.resident_blocks is None) == (plan.params.cache_policy == "evict_first") == all_at_once
+
+
+def test_a_single_axis_fills_a_tile():
+    assert plan_of(lambda x: x * 2, [meta(8192, 8192)]).kernel.threads == 256
+
+
+def test_a_gather_across_several_axes_spreads_over_the_banks():
+    assert tt.validators.bank_conflict_ways(copy_plan((9, 16, 870560), (2, 1, 0), torch.float16)) <= 6  # 18 unpadded
+
+
+def test_the_run_kernel_takes_only_copies():
+    with pytest.raises(tt.InvalidParams, match="not a plain copy"):
+        plan_of(*summed(2, 1), method="runs")
+
+
+def test_an_older_gpu_is_refused():
+    with pytest.raises(tt.Unsupported, match=r"A100 has compute capability 8\.0"):
+        plan_of(*summed(1, 1), Gpu("A100", (8, 0), 108, 2e12, 40 * 2**20))
+
+
+def test_limits_are_refused_before_planning():
+    with pytest.raises(tt.Unsupported, match="129 tensors, and the limit is 128"):
+        plan_of(*summed(128, 1))
+    with pytest.raises(tt.Unsupported, match="17 axes that cannot be merged, and the limit is 16"):
+        copy_plan([2] * 17, list(range(17))[::-1])
+
+
+def test_planning_and_validation_load_neither_torch_nor_nvfuser():
+    code = """
+import sys, tma_transpose as tt
+from tma_transpose.planner import make_plan
+from tma_transpose.planning.gpu import H100
+from tma_transpose.ir.problem import Operand, copy_problem
+x, out = Operand(False, 0, "float32", (1, 4096)), Operand(True, 0, "float32", (4096, 1))
+plan = make_plan(copy_problem((4096, 4096), 4, x, out), H100)
+print(plan.params.method, tt.validators.bank_conflict_ways(plan), {"torch", "nvfuser_direct"} & set(sys.modules))
+"""
+    assert run_python(code) == "tma 1 set()"

@@ -1,0 +1,169 @@
+"""Real lowering and compilation, with no GPU, and each edit to nvFuser's source."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, P, define, meta, nv_dtype, ops, plan_of, summed
+
+import tma_transpose as tt
+from tma_transpose.nvfuser import edits
+from tma_transpose.nvfuser.lower import check_agreement, lower
+from tma_transpose.nvfuser.native import ir
+from tma_transpose.nvfuser.schedule import schedule_fusion
+from tma_transpose.perf.operations import OPERATIONS
+from tma_transpose.perf.workloads import read_workloads
+from tma_transpose.planning.gpu import KNOWN_GPUS
+from tma_transpose.runtime.binaries import source_of
+from tma_transpose.runtime.nvrtc import compile_source
+
+LOAD = r"cp\.async\.bulk\.tensor\.\dd\.shared::cluster\.global"
+STORE = r"cp\.async\.bulk\.tensor\.\dd\.global\.shared::cta"
+
+
+def compiled(plan):
+    found = compile_source(source_of(plan.kernel).text, plan.gpu.architecture)
+    assert (found.local_bytes, found.static_shared_bytes) == (0, 0)
+    assert f".target {plan.gpu.architecture}" in found.ptx
+    return found.ptx
+
+
+def unedited(plan):
+    return lower(schedule_fusion(plan.kernel), plan.kernel.wide_indices)["kernel"]
+
+
+@pytest.mark.parametrize("gpu", ["h100", "gb200"])
+@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("dtype", [*ONE_OF_EACH_SIZE, torch.bool], ids=str)
+def test_each_setting_has_its_tma_instructions(dtype, setting, gpu):
+    x = meta(3, 1008, 2000, dtype=dtype)
+    ptx = compiled(plan_of(define(P, x), [x], KNOWN_GPUS[gpu], **SETTINGS[setting]))
+    assert bool(re.search(LOAD, ptx)) == SETTINGS[setting]["use_tma_load"]
+    assert bool(re.search(STORE, ptx)) == SETTINGS[setting]["use_tma_store"]
+
+
+@pytest.mark.parametrize("gpu", ["h100", "gb200"])
+@pytest.mark.parametrize("workload", read_workloads(), ids=lambda workload: workload.name)
+def test_workloads_compile_with_no_spills_and_an_aligned_arena(workload, gpu):
+    plan = plan_of(OPERATIONS[workload.op].function(workload.dims), workload.inputs("meta"), KNOWN_GPUS[gpu])
+    assert (".extern .shared .align 1024" in compiled(plan)) == bool(plan.kernel.buffers)
+
+
+def test_the_run_kernels_shifted_stores_stay_whole():
+    ptx = compiled(plan_of(define(P, x := meta(8191, 8193, dtype=torch.bfloat16)), [x], method="runs"))
+    assert set(re.findall(r"st\.global(?:\.cs)?\.(v4|[bu]\d+)", ptx)) in ({"v4", "u16"}, {"v4", "b16"})
+
+
+def test_indices_widen_for_large_tensors():
+    small, large = (plan_of(*summed(1, 2, (size, size))) for size in (8192, 50000))
+    assert "typedef int nvfuser_index_t" in source_of(small.kernel).text
+    assert "typedef int64_t nvfuser_index_t" in source_of(large.kernel).text
+    assert re.search(LOAD, compiled(large))
+
+
+@pytest.mark.parametrize("policy", ["normal", "evict_first", "evict_last"])
+@pytest.mark.parametrize(
+    ("params", "field", "copy"),
+    [
+        (SETTINGS["FTT"], "cache_policy", LOAD),
+        (SETTINGS["FTT"], "store_cache_policy", STORE),
+        ({"method": "runs", "use_tma_load": True}, "cache_policy", r"cp\.async\.bulk\.shared::cluster\.global"),
+    ],
+)
+def test_cache_policy_reaches_every_kind_of_copy(params, field, copy, policy):
+    policies = {"cache_policy": "normal", "store_cache_policy": "normal", field: policy}
+    lines = compiled(plan_of(define(P, x := meta(1024, 1024)), [x], **policies, **params)).splitlines()
+    copies = [line for line in lines if re.search(copy, line)]
+    hinted = [line for line in lines if f"L2::{policy}" in line and "L2::cache_hint" in line]
+    assert copies and hinted == ([] if policy == "normal" else copies)
+
+
+def test_shared_barrier_issues_every_load_before_the_one_wait():
+    code = source_of(plan_of(*summed(3, 3), tile_size2=64).kernel).kernel
+    before, after = code.split("mbarrier::waitParity")
+    assert before.count("cpAsyncBulkTensorTileG2S(") == 6 and "G2S" not in after
+    assert code.count("arriveExpectTX") == 1
+
+
+def test_shared_barrier_fences_before_the_barrier_that_precedes_a_store():
+    code = source_of(plan_of(*summed(2, 1)).kernel).kernel
+    assert re.search(r"fenceAsyncProxy\(\);\s+__syncthreads\(\);\s+if \(Hopper::electSync.*\n.*S2G", code)
+
+
+def test_a_read_before_its_wait_is_found():
+    x = meta(1024, 1024)
+    plan = plan_of(define(lambda x, y: [P(ops.add(x, y)), P(x)], x, x), [x, x])
+    code = source_of(plan.kernel).kernel
+    assert not edits.reads_before_wait(code)
+    assert edits.reads_before_wait(code.replace(edits.WAIT, ""))
+    assert edits.reads_before_wait(code.replace(edits.WAIT, "") + edits.WAIT)
+
+
+def test_planned_arena_gives_a_store_its_own_buffer():
+    plan = plan_of(*summed(2, 1))
+    offsets = re.findall(r"\(array \+ (\d+)\)", source_of(plan.kernel).kernel)
+    assert sorted(map(int, offsets)) == sorted(buffer.offset for buffer in plan.kernel.buffers)
+    assert len(set(offsets)) == 4
+
+
+def test_planned_arena_undoes_an_alias_between_dtypes():
+    x = meta(1024, 1024, dtype=torch.bfloat16)
+    plan = plan_of(define(lambda x: P(ops.cast(x, nv_dtype(torch.float16))), x), [x], **SETTINGS["FTT"])
+    assert "Alias" not in source_of(plan.kernel).kernel and re.search(STORE, compiled(plan))
+
+
+def test_entry_point_and_barrier_runtime():
+    plan = plan_of(*summed(1, 2))
+    ptx = compiled(plan)
+    assert ".entry tma_transpose(" in ptx and f".maxntid {plan.kernel.threads}" in ptx
+    assert "fence.mbarrier_init" in ptx
+
+
+def test_separate_registers():
+    plan = plan_of(*summed(2, 2), method="registers")
+    assert "Alias Allocation - register" in unedited(plan)
+    assert "auto&" not in source_of(plan.kernel).kernel
+
+
+def test_separate_registers_of_another_dtype():
+    alias = "// Alias Allocation (changing dtype) - register\n  auto T9 = *reinterpret_cast<Array<float, 2, 1>*>(&T1);"
+    assert edits.separate_registers(alias) == "Array<float, 2, 1> T9;"
+
+
+def test_float_clamp_and_packed_conversion():
+    inputs = [meta(4096, 4096, dtype=torch.bfloat16), meta()]
+    plan = plan_of(OPERATIONS["cast_both"].definition((1, 0), inputs), inputs)
+    ptx = compiled(plan)
+    assert ".f64" not in ptx
+    assert "pack_e4m3<" in source_of(plan.kernel).kernel and "cvt.rn.satfinite.e4m3x2.f32" in ptx
+    assert plan.problem.outputs[0].itemsize == FP8.itemsize
+
+
+@pytest.mark.parametrize(
+    ("name", "edit"),
+    [
+        ("entry_point", lambda kernel: edits.entry_point("", 128)),
+        ("separate_registers", lambda kernel: edits.separate_registers("// Alias Allocation - register\n?")),
+        ("planned_arena", lambda kernel: edits.planned_arena("", kernel, {})),
+        ("shared_barrier", lambda kernel: edits.shared_barrier(edits.ARENA + "}\n", kernel, {"T1": 0})),
+        ("barrier_runtime", lambda kernel: edits.barrier_runtime("")),
+        ("cache_policy", lambda kernel: edits.cache_policy("", "evict_last", "normal")),
+        ("float_clamp", lambda kernel: edits.float_clamp("")),
+        ("packed_conversion", lambda kernel: edits.packed_conversion("", "*reinterpret_cast<Array<float, 4")),
+    ],
+)
+def test_an_edit_that_does_not_match_raises(name, edit):
+    with pytest.raises(tt.ValidationError, match=f"the edit `{name}`"):
+        edit(plan_of(*summed(1, 2)).kernel)
+
+
+@pytest.mark.parametrize("field", ["threads", "tile_free", "tile_swizzled"])
+def test_a_plan_that_disagrees_with_the_lowered_kernel_is_refused(field):
+    kernel = plan_of(*summed(1, 2)).kernel
+    scheduled = schedule_fusion(kernel)
+    operands = {ir.name(tensor): place for place, tensor in enumerate(scheduled.operands)}
+    buffers = {ir.name(tensor): place for place, tensor in scheduled.buffers.items()}
+    other = replace(kernel, **{field: getattr(kernel, field) * 2})
+    with pytest.raises(tt.ValidationError, match="nvFuser and the plan disagree"):
+        check_agreement(other, lower(scheduled, False), operands, buffers)

@@ -1,1 +1,0 @@
-"""All that touches nvFuser: loading it, reading a fusion, scheduling and lowering."""

@@ -1,0 +1,110 @@
+"""`explain`: what the scheduler would do, and why. It needs no GPU."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from tma_transpose.errors import InputMismatch, InvalidParams, Unsupported
+from tma_transpose.planner import make_plan
+from tma_transpose.planning.gpu import H100, Gpu, gpu_named
+from tma_transpose.planning.params import TransposeParams
+from tma_transpose.planning.plan import Plan, arena_bytes
+from tma_transpose.runtime import launch
+from tma_transpose.runtime.binaries import binary_of, source_of
+from tma_transpose.targets import analyze_target
+from tma_transpose.validators import bank_conflict_ways, bank_map
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Print it for a summary. `reason` is None when our kernel runs; otherwise it is the only field that is set."""
+
+    reason: str | None = None
+    plan: Plan | None = field(default=None, repr=False)
+    params: TransposeParams | None = None
+    bank_conflict_ways: int | None = None
+    shared_memory_bytes: int | None = None  # what the buffers take. A launch may ask for more, to cap the blocks.
+    shared_memory_waste_bytes: int | None = None  # the padding in nvFuser's own layout, which the plan's replaces
+    waste_costs_a_block: bool | None = None
+    registers: int | None = None
+    resident_blocks: int | None = None
+    occupancy: float | None = None
+    source: str | None = field(default=None, repr=False)
+
+    def bank_map(self) -> str:
+        return bank_map(self.plan) if self.plan else str(self)
+
+    def to_json(self) -> str:
+        facts = {name: value for name, value in vars(self).items() if name != "plan"}
+        if plan := self.plan:
+            facts |= {"params": asdict(plan.params), "gpu": plan.gpu.name, "grid": plan.grid, "notes": plan.notes}
+            facts |= {"threads": plan.kernel.threads, "moves": plan.kernel.describe_moves()}
+        return json.dumps(facts, indent=2)
+
+    def __str__(self) -> str:
+        if (plan := self.plan) is None:
+            return f"not scheduled: {self.reason}"
+        shared = f"{self.shared_memory_bytes} bytes"
+        if plan.shared_bytes != self.shared_memory_bytes:
+            shared += f", and {plan.shared_bytes} requested to cap the resident blocks"
+        if waste := self.shared_memory_waste_bytes:
+            cost = "one resident block" if self.waste_costs_a_block else "no resident block"
+            shared += f"; nvFuser's own layout would waste {waste} more, costing {cost}"
+        moves = zip(plan.problem.operands, plan.kernel.describe_moves(), strict=True)
+        rows = [
+            ("GPU", f"{plan.gpu.name} ({plan.gpu.architecture})"),
+            ("parameters", repr(plan.params)),
+            ("axes", " x ".join(map(str, plan.problem.sizes))),
+            *((operand.name, move) for operand, move in moves),
+            *(("no tensor map", note) for note in plan.notes),
+            ("launch", f"{' x '.join(map(str, plan.grid))} blocks of {plan.kernel.threads} threads"),
+            ("shared memory", shared),
+            ("bank conflicts", f"{self.bank_conflict_ways}-way" if self.bank_conflict_ways != 1 else "none"),
+            ("occupancy", f"{self.resident_blocks} blocks per SM, {self.occupancy:.0%}, {self.registers} registers"),
+        ]
+        return "\n".join(f"{label:16}{text}" for label, text in rows)
+
+
+def explain(
+    fd_or_fn: Any, inputs: Sequence[Any], params: TransposeParams | None = None, gpu: str | None = None
+) -> Explanation:
+    """`inputs` may be meta tensors. `gpu` is "h100", "h200" or "gb200"; by default, the inputs' own, or an H100."""
+    try:
+        card = choose_gpu(gpu, inputs)
+        analysis, _ = analyze_target(fd_or_fn, inputs)
+        return explain_plan(make_plan(analysis.problem, card, params or getattr(fd_or_fn, "params", None)))
+    except (InvalidParams, InputMismatch):
+        raise
+    except Unsupported as refusal:
+        return Explanation(str(refusal))
+
+
+def choose_gpu(name: str | None, inputs: Sequence[Any]) -> Gpu:
+    if name is not None:
+        return gpu_named(name)
+    device = next((x.device for x in inputs if isinstance(x, torch.Tensor) and x.is_cuda), None)
+    return H100 if device is None else launch.gpu_of(device)
+
+
+def explain_plan(plan: Plan) -> Explanation:
+    source, registers = source_of(plan.kernel), binary_of(plan.kernel, plan.gpu).registers
+    needed = arena_bytes(plan.kernel.buffers)
+
+    def blocks(shared_bytes: int) -> int:
+        return plan.gpu.resident_blocks(plan.kernel.threads, max(shared_bytes, plan.shared_bytes), registers)
+
+    return Explanation(
+        plan=plan,
+        params=plan.params,
+        bank_conflict_ways=bank_conflict_ways(plan),
+        shared_memory_bytes=needed,
+        shared_memory_waste_bytes=source.nvfuser_padding,
+        waste_costs_a_block=blocks(needed + source.nvfuser_padding) < blocks(needed),
+        registers=registers,
+        resident_blocks=blocks(needed),
+        occupancy=blocks(needed) * plan.kernel.threads / plan.gpu.threads_per_sm,
+        source=source.kernel,
+    )

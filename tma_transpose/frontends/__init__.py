@@ -1,1 +1,0 @@
-"""What people call: the option flag, the torch functions, `fuse`, `explain` and the command."""

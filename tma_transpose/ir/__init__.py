@@ -1,0 +1,1 @@
+"""What is to be computed, as plain data: dtypes, operations, programs and views."""

@@ -1,0 +1,196 @@
+"""What a kernel has to do: operands over common axes, and the arithmetic between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import gcd, prod
+
+from tma_transpose.ir.integers import ceil_div
+
+MAX_ALIGNMENT = 16  # bytes; no access asks for more
+ITEMSIZES = {
+    **dict.fromkeys(("bool", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"), 1),
+    **dict.fromkeys(("float16", "bfloat16"), 2),
+    **dict.fromkeys(("int32", "float32"), 4),
+    **dict.fromkeys(("int64", "uint64", "float64", "complex64"), 8),
+    "complex128": 16,
+}
+# A copy only moves bits, so all dtypes of one size share a kernel, those that nvFuser lacks too.
+CARRIERS = {1: "float8_e4m3fn", 2: "float16", 4: "int32", 8: "int64", 16: "complex128"}
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One way in which a tensor is read or written. `x + x.T` reads one tensor as two operands."""
+
+    is_output: bool
+    position: int  # among the call's inputs, or among its outputs
+    dtype: str
+    strides: tuple[int, ...]  # in elements, for each axis of the problem; 0 where it is broadcast
+    alignment: int = MAX_ALIGNMENT  # the largest power of two, up to 16, that divides its address
+
+    @property
+    def name(self) -> str:
+        return f"{'output' if self.is_output else 'input'} {self.position}"
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZES[self.dtype]
+
+    @property
+    def is_tiled(self) -> bool:
+        """A bias or a scale is not."""
+        return all(self.strides)
+
+    @property
+    def axes_inside_out(self) -> list[int]:
+        return sorted((axis for axis, stride in enumerate(self.strides) if stride), key=self.strides.__getitem__)
+
+    @property
+    def inner_axis(self) -> int | None:
+        return next(iter(self.axes_inside_out), None)
+
+    def widest_vector(self, axis: int) -> int:
+        """The most elements along `axis` that one access can take, as far as alignment goes."""
+        if self.strides[axis] != 1:
+            return 1
+        pitches = (stride * self.itemsize for other, stride in enumerate(self.strides) if other != axis)
+        return max(gcd(self.alignment, *pitches) // self.itemsize, 1)
+
+
+@dataclass(frozen=True)
+class Step:
+    """One value of the arithmetic."""
+
+    op: str  # "load", "scalar", "cpu_scalar", "constant", or nvFuser's name for a pointwise operation
+    dtype: str
+    sources: tuple[int, ...] = ()  # earlier steps
+    # The operand of a load; the place of a scalar; the operation's code; or a constant's repr,
+    # which unlike the number tells 0.0 from -0.0 and equals itself for NaN.
+    detail: int | str = 0
+
+    @property
+    def number(self) -> complex:
+        """A constant's value."""
+        text = str(self.detail)
+        if text in ("True", "False"):
+            return text == "True"
+        return int(text) if text.lstrip("-").isdigit() else complex(text) if "j" in text else float(text)
+
+
+@dataclass(frozen=True)
+class Program:
+    steps: tuple[Step, ...]
+    results: tuple[int, ...]  # the step that each output stores
+
+    @property
+    def is_copy(self) -> bool:
+        return len(self.steps) == len(self.results) == 1
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A number passed to the kernel: one of the call's inputs, or else a fixed value such as a size."""
+
+    dtype: str
+    position: int | None
+    value: int = 0
+
+
+@dataclass(frozen=True)
+class Problem:
+    sizes: tuple[int, ...]
+    operands: tuple[Operand, ...]  # the inputs, then the outputs
+    program: Program
+    scalars: tuple[Scalar, ...] = ()
+
+    @property
+    def inputs(self) -> list[Operand]:
+        return [operand for operand in self.operands if not operand.is_output]
+
+    @property
+    def outputs(self) -> list[Operand]:
+        return [operand for operand in self.operands if operand.is_output]
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(
+            operand.itemsize * prod(size for size, stride in zip(self.sizes, operand.strides, strict=True) if stride)
+            for operand in self.operands
+        )
+
+    @property
+    def needs_wide_indices(self) -> bool:
+        """nvFuser's own threshold. It leaves a bit for the offsets of a partial tile, which pass the end."""
+        return any(span(self.sizes, operand.strides) >= 2**30 for operand in self.operands)
+
+    def count_tiles(self, tile: Sequence[int]) -> int:
+        """`tile` spans the last axes, and is 1 along those before."""
+        batch = len(self.sizes) - len(tile)
+        return prod(self.sizes[:batch]) * prod(map(ceil_div, self.sizes[batch:], tile))
+
+    def with_axes(self, axes: Sequence[tuple[int, int, int]]) -> "Problem":
+        """The same problem over new axes, each given as (old axis, size, steps along the old axis)."""
+        operands = (replace(o, strides=tuple(o.strides[old] * step for old, _, step in axes)) for o in self.operands)
+        return replace(self, sizes=tuple(size for _, size, _ in axes), operands=tuple(operands))
+
+    def reordered(self, order: Sequence[int]) -> "Problem":
+        return self.with_axes([(axis, self.sizes[axis], 1) for axis in order])
+
+    def simplified(self) -> "Problem":
+        """Axes in the first output's order, with none of size 1, merged wherever every operand allows it."""
+        axes: list[tuple[int, int, int]] = []
+        for axis in self.outputs[0].axes_inside_out:
+            size = self.sizes[axis]
+            if size == 1:
+                continue
+            if axes and all(o.strides[axis] == o.strides[axes[0][0]] * axes[0][1] for o in self.operands):
+                axes[0] = (axes[0][0], axes[0][1] * size, 1)
+            else:
+                axes.insert(0, (axis, size, 1))
+        if not axes:  # a single element still needs an axis to lie along
+            return replace(self, sizes=(1,), operands=tuple(replace(o, strides=(1,)) for o in self.operands))
+        return self.with_axes(axes)
+
+
+def span(sizes: Sequence[int], strides: Sequence[int]) -> int:
+    """Elements from a tensor's first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides, strict=True))
+
+
+def overlaps_itself(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether, in order of stride, some axis fails to step over all that lies inside it."""
+    inside = 1
+    for stride, size in sorted((stride, size) for size, stride in zip(sizes, strides, strict=True) if size > 1):
+        if stride < inside:
+            return True
+        inside += (size - 1) * stride
+    return False
+
+
+def dense_strides(sizes: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """The strides of a tensor with no gaps whose axes lie in `order`, outermost first. Row-major by default."""
+    strides, stride = [0] * len(sizes), 1
+    for axis in reversed(order or range(len(sizes))):
+        strides[axis] = stride
+        stride *= max(sizes[axis], 1)
+    return tuple(strides)
+
+
+def alignment_of(address: int) -> int:
+    return gcd(address, MAX_ALIGNMENT)
+
+
+def copy_problem(sizes: Sequence[int], itemsize: int, source: Operand, target: Operand) -> Problem:
+    """A bit-exact copy. An innermost axis that both sides share is folded into wider elements."""
+    problem = _carried(tuple(sizes), (source, target), itemsize).simplified()
+    inner = len(problem.sizes) - 1
+    fold = gcd(problem.sizes[inner], *(operand.widest_vector(inner) for operand in problem.operands))
+    if fold == 1:
+        return problem
+    operands = tuple(replace(o, strides=(*(s // fold for s in o.strides[:inner]), 1)) for o in problem.operands)
+    return _carried((*problem.sizes[:inner], problem.sizes[inner] // fold), operands, itemsize * fold).simplified()
+
+
+def _carried(sizes: tuple[int, ...], operands: tuple[Operand, ...], itemsize: int) -> Problem:
+    dtype = CARRIERS[itemsize]
+    return Problem(sizes, tuple(replace(o, dtype=dtype) for o in operands), Program((Step("load", dtype),), (0,)))

@@ -1,0 +1,1 @@
+"""Our renderers: a function for each kernel family, from a frozen kernel to CUDA source."""

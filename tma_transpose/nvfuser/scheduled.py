@@ -1,0 +1,98 @@
+"""`schedule`: a FusionDefinition on our kernel, for whatever inputs it is called with."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from numbers import Number
+from typing import Any
+
+import torch
+
+from tma_transpose.errors import InputMismatch, Unsupported
+from tma_transpose.ir.analysis import Analysis
+from tma_transpose.nvfuser.fusion_analysis import Argument, analyze_fusion
+from tma_transpose.nvfuser.graph import Graph, read_graph
+from tma_transpose.planning.params import TransposeParams
+from tma_transpose.planning.plan import Plan
+from tma_transpose.runtime.call import Call
+from tma_transpose.runtime.signature import PLAIN_TYPES, info_of, is_lazy, require_plain, signature
+
+REMEMBERED_SHAPES = 256
+
+
+class ScheduledFusion:
+    """Call it with the fusion's inputs. Other shapes than the first are planned anew, with the same parameters."""
+
+    plan: Plan  # for the inputs that `schedule` was given
+
+    def __init__(self, definition: Any, params: TransposeParams | None = None) -> None:
+        if getattr(definition, "fusion", None) is None:
+            raise Unsupported("it is not a finished FusionDefinition")
+        self._graph: Graph = read_graph(definition.fusion)
+        self._params = params
+        self._shape_scalars = self._graph.shape_scalars
+        self._calls = lru_cache(REMEMBERED_SHAPES)(self._plan_call)
+
+    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+        call, arguments = self.prepare(inputs)
+        return call(arguments)
+
+    def prepare(self, inputs: Iterable[Any], options: tuple[str, ...] = ()) -> tuple[Call, list[Any]]:
+        """The call for these inputs, and what to pass it. Nothing has run yet."""
+        arguments, key = self._read(inputs)
+        call = self._calls(key, options)
+        if isinstance(call, Unsupported):
+            raise type(call)(*call.args)
+        return call, arguments
+
+    def analyze(self, inputs: Iterable[Any]) -> tuple[Analysis, list[Any]]:
+        arguments, key = self._read(inputs)
+        return analyze_fusion(self._graph, _described(key)), arguments
+
+    def _read(self, inputs: Iterable[Any]) -> tuple[list[Any], tuple[Any, ...]]:
+        arguments: list[Any] = []
+        key: list[Any] = []
+        for item in inputs:
+            if type(item) in PLAIN_TYPES and item.layout is torch.strided and not item.is_nested:
+                arguments.append(self._resolved(item, len(key)) if is_lazy(item) else item)
+                key.append(signature(arguments[-1]))
+                continue
+            if isinstance(item, torch.Tensor):
+                require_plain(item)
+            for number in item if isinstance(item, list | tuple) else [item]:  # a vector of sizes comes as a list
+                if not isinstance(number, Number):
+                    raise InputMismatch(f"input {len(key)} is a {type(number).__name__}, not a tensor or a number")
+                arguments.append(number)
+                key.append([type(number), number][len(key) in self._shape_scalars])
+        return arguments, tuple(key)
+
+    def _resolved(self, tensor: torch.Tensor, position: int) -> torch.Tensor:
+        if any(output.overwrites == position for output in self._graph.outputs):
+            raise InputMismatch(f"input {position} is overwritten, and is a lazily negated or conjugated view")
+        return tensor.resolve_conj().resolve_neg()
+
+    def _plan_call(self, key: tuple[Any, ...], options: tuple[str, ...]) -> Call | Unsupported:
+        """A refusal is returned, so that it is remembered too."""
+        try:
+            return Call(analyze_fusion(self._graph, _described(key)), self._device(key), self._params, options)
+        except Unsupported as refusal:
+            return type(refusal)(*refusal.args)  # without the traceback, which holds the caller's tensors
+
+    def _device(self, key: tuple[Any, ...]) -> torch.device:
+        tensors = [(d.is_cpu, item[3]) for d, item in zip(self._graph.inputs, key, strict=True) if d.is_tensor]
+        devices = {device for is_cpu, device in tensors if not is_cpu}
+        if len(devices) > 1:
+            raise InputMismatch(f"its tensors are on several devices: {', '.join(sorted(map(str, devices)))}")
+        if any(is_cpu and device.type != "cpu" for is_cpu, device in tensors):
+            raise InputMismatch("an input is declared as a CPU scalar, and is not on the CPU")
+        return torch.device(devices.pop())
+
+
+def schedule(fd: Any, inputs: Sequence[Any], params: TransposeParams | None = None) -> ScheduledFusion:
+    kernel = ScheduledFusion(fd, params)
+    kernel.plan = kernel.prepare(inputs)[0].plan
+    return kernel
+
+
+def _described(key: tuple[Any, ...]) -> list[Argument]:
+    """A scalar that no size depends on is known only by its type, so any value of that type stands in."""
+    return [info_of(item) if isinstance(item, tuple) else item(1) if isinstance(item, type) else item for item in key]

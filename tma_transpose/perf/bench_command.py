@@ -1,0 +1,54 @@
+"""`tma-transpose bench`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import pandas as pd
+import typer
+from rich.progress import track
+
+from tma_transpose.perf import options
+from tma_transpose.perf.bench import measure, prepare, shares
+from tma_transpose.perf.candidates import CANDIDATES, OURS
+from tma_transpose.perf.overheads import measure_overheads
+from tma_transpose.perf.plots import plot_bench
+from tma_transpose.perf.tables import show, write_results
+from tma_transpose.perf.workloads import random_workloads
+
+PEERS = [name for name in CANDIDATES if name != OURS]
+
+
+def bench(
+    shape: options.Shapes = None,
+    dims: options.Dims = "",
+    dtype: options.Dtypes = None,
+    op: options.Op = "",
+    workloads: options.File = None,
+    only: options.Only = None,
+    random: Annotated[int, typer.Option(min=0, help="Run this many random copies of 1 MB to 1 GB instead.")] = 0,
+    peer: Annotated[list[str] | None, typer.Option(help=f"Only these, among {', '.join(PEERS)}. Repeat it.")] = None,
+    output: Annotated[Path | None, typer.Option(help="A new CSV file for the results. A plot goes beside it.")] = None,
+    overheads: Annotated[bool, typer.Option(help="Measure host time, the first call and memory instead.")] = False,
+) -> None:
+    """Time our kernel and its peers, as shares of a plain copy."""
+    with options.plain_errors():
+        if random and (shape or workloads or only):
+            raise ValueError("--random makes its own workloads, so it takes no --shape, --workloads or --only")
+        chosen = list(random_workloads(random)) or options.choose_workloads(shape, dims, dtype, op, workloads, only)
+        if unknown := set(peer or ()) - set(PEERS):
+            raise ValueError(f"--peer {min(unknown)} is not among {', '.join(PEERS)}")
+        for path in (output, output.with_suffix(".png")) if output else ():
+            if path.exists():
+                raise ValueError(f"{path} exists already. Choose another --output, or move it.")
+        card = options.current_gpu()
+        if overheads:
+            show(measure_overheads(), f"Overheads on {card.name}")
+            return
+        rows: list[dict[str, Any]] = []
+        for workload in track(chosen, "Timing", transient=True):
+            rows += measure(workload, prepare(workload, [OURS, *(peer or PEERS)]))
+            if output:
+                write_results(pd.DataFrame(rows), output)
+        show(shares(pd.DataFrame(rows)), f"% of copy speed on {card.name}")
+        if output:
+            plot_bench(pd.DataFrame(rows), output.with_suffix(".png"))

@@ -1,0 +1,93 @@
+"""Compiles and times many plans for one problem. The sweep and `tune` share it."""
+
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tma_transpose.errors import Unsupported
+from tma_transpose.ir.analysis import Analysis
+from tma_transpose.ir.problem import span
+from tma_transpose.perf.checking import WrongResult, same_bits
+from tma_transpose.perf.timing import Replay, copy_replays, set_count, time_replays
+from tma_transpose.planning.plan import Plan
+from tma_transpose.runtime.binaries import Binary, binary_of
+from tma_transpose.runtime.call import Call
+from tma_transpose.runtime.launch import Launcher
+
+
+def compile_plans(plans: Iterable[Plan]) -> list[Binary | Unsupported]:
+    """NVRTC, which takes most of the time, runs in parallel."""
+    keys = [(plan.kernel, plan.gpu) for plan in plans]
+
+    def attempt(key: tuple[Any, Any]) -> Binary | Unsupported:
+        try:
+            return binary_of(*key, ())
+        except Unsupported as refusal:
+            return refusal
+
+    pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        found = dict(zip(distinct := list(dict.fromkeys(keys)), pool.map(attempt, distinct), strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return [found[key] for key in keys]
+
+
+class Trials:
+    """Works on copies, so the caller's tensors are never written.
+
+    With `consumer`, a kernel that reads each output follows every launch, and is timed with it.
+    """
+
+    def __init__(self, analysis: Analysis, arguments: Sequence[Any], consumer: bool = False) -> None:
+        problem = analysis.problem
+        self._sources = [operand.position for operand in problem.inputs]
+        self._device, self._consumer = arguments[self._sources[0]].device, consumer
+        self._sets = []
+        for _ in range(set_count(problem.moved_bytes)):
+            inputs = [_copied(x) if place in self._sources else x for place, x in enumerate(arguments)]
+            outputs = [
+                torch.empty_strided(t.sizes, t.strides, dtype=getattr(torch, t.dtype), device=self._device)
+                for t in (result.tensor for result in analysis.results)
+            ]
+            self._sets.append((inputs, outputs))
+        self._copies = copy_replays(problem.moved_bytes)
+        self.expected = [
+            output.clone() for output in self._launch(Call(analysis, self._device).launcher, *self._sets[0])
+        ]
+
+    def measure(self, plans: Sequence[Plan]) -> tuple[list[float], float]:
+        """Seconds for each plan, and for a copy. Each must first give the same bits as the heuristic's plan."""
+        replays = {}
+        for place, plan in enumerate(plans):
+            _, outputs = self._sets[0]
+            for output in outputs:
+                _memory(output, torch.uint8).fill_(0xFF)
+            replays[place] = Replay(partial(self._launch, Launcher(plan, self._device)), self._sets)
+            if not all(map(same_bits, outputs, self.expected)):
+                raise WrongResult(f"{plan.params} and the heuristic's parameters give different values")
+        seconds, copy = time_replays(replays, self._copies)
+        return list(seconds.values()), copy
+
+    def _launch(self, launcher: Launcher, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        launcher([x.data_ptr() for x in (*(inputs[place] for place in self._sources), *outputs)], inputs)
+        if self._consumer:
+            for output in outputs:
+                _memory(output, torch.int32).neg()
+        return outputs
+
+
+def _memory(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=x.device).set_(x.untyped_storage())
+
+
+def _copied(x: Tensor) -> Tensor:
+    """With the same strides, and the same address modulo 16."""
+    length, lead = span(x.shape, x.stride()), x.data_ptr() % 16 // x.itemsize
+    memory = x.new_empty(lead + length)[lead:].copy_(x.detach().as_strided([length], [1]))
+    return memory.as_strided(x.shape, x.stride())

@@ -1,0 +1,1 @@
+"""The PyTorch calls, and the tracing behind `fuse`. Nothing here loads nvFuser."""

@@ -1,0 +1,155 @@
+"""`fuse`: a function of permutes, reshapes and pointwise torch ops, as one kernel."""
+
+import functools
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from tma_transpose.errors import InvalidParams, SetupError, Unsupported
+from tma_transpose.ir.analysis import Analysis
+from tma_transpose.planning.params import TransposeParams
+from tma_transpose.pytorch.portable import has_kernels, is_observed
+from tma_transpose.pytorch.recipe import Recipe
+from tma_transpose.pytorch.tracing import Memo, NoKernels, Trace
+from tma_transpose.pytorch.translation import Translation
+from tma_transpose.runtime.call import Call
+from tma_transpose.runtime.signature import dtype_name
+
+REMEMBERED_TORCH_CALLS = 2048
+REMEMBERED_RECIPES = 256
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Where a call's results come from. Each is a view of a traced input, or of what the kernel writes."""
+
+    translation: Translation | None  # None when nothing is computed
+    dtypes: list[torch.dtype]  # of the kernel's outputs
+    sources: list[tuple[bool, int, Tensor | None]]  # is an input; which; the fake view to take of it, if any
+
+    def analyze(self) -> Analysis:
+        if self.translation is None:
+            raise Unsupported("its results are views of its inputs, and need no kernel")
+        return _analyze(self.translation.recipe, self.dtypes)
+
+    def arguments(self, inputs: Sequence[Tensor]) -> list[Any]:
+        assert self.translation is not None
+        return [inputs[item[0]] if isinstance(item, tuple) else item for item in self.translation.arguments]
+
+
+class Fused:
+    def __init__(self, fn: Callable[..., Any], params: TransposeParams | None, strict: bool) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.fn, self.params, self._strict = fn, params, strict
+        self._local = threading.local()  # a memo for each thread, since a fake mode has state
+        self._causes: set[str] = set()
+        self._calls = functools.lru_cache(REMEMBERED_RECIPES)(self._plan_call)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """As a decorator it has taken its function's name, and is pickled by that. Its caches never travel."""
+        name = getattr(self, "__qualname__", "")
+        is_global = getattr(sys.modules.get(self.__module__), name, None) is self
+        return name if is_global else (Fused, (self.fn, self.params, self._strict))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_observed():
+            return self.fn(*args, **kwargs)  # the outer tracer fuses it, or needs to see it
+        try:
+            return self._run(args, kwargs)
+        except NoKernels:
+            pass
+        except (Unsupported, SetupError) as refusal:
+            if self._strict or isinstance(refusal, InvalidParams):
+                raise
+            if (cause := str(refusal)) not in self._causes:
+                self._causes.add(cause)
+                warnings.warn(f"{getattr(self.fn, '__name__', 'the function')} runs eagerly: {cause}", stacklevel=2)
+        return self.fn(*args, **kwargs)
+
+    def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        memo = getattr(self._local, "memo", None)
+        if memo is None or len(memo.results) > REMEMBERED_TORCH_CALLS:
+            memo = self._local.memo = Memo()
+        with Trace(memo, has_kernels) as trace:
+            result = self.fn(*args, **kwargs)
+        leaves, structure = ([result], None) if isinstance(result, Tensor) else tree_flatten(result)
+        fakes = _traced_results(memo, leaves)
+        if (key := ("results", *map(id, fakes))) not in memo.results:
+            outcome = find_outcome(memo, fakes)
+            found = outcome.translation
+            memo.results[key] = outcome, found and self._calls(found.recipe.key, tuple(outcome.dtypes), found.device)
+        outcome, call = memo.results[key]
+        if isinstance(call, Unsupported):
+            raise type(call)(*call.args)
+        outputs = call(outcome.arguments(trace.inputs)) if call else []
+        real = {}
+        for fake, (is_input, place, view) in zip(fakes, outcome.sources, strict=True):
+            base = (trace.inputs if is_input else outputs)[place]
+            real[id(fake)] = base if view is None else base.as_strided(view.shape, view.stride())
+        leaves = [real.get(id(leaf), leaf) for leaf in leaves]
+        return leaves[0] if structure is None else tree_unflatten(leaves, structure)
+
+    def _plan_call(self, key: Any, dtypes: Sequence[torch.dtype], device: torch.device) -> Call | Unsupported:
+        try:
+            return Call(_analyze(Recipe(*map(list, key)), dtypes), device, self.params)
+        except Unsupported as refusal:
+            return type(refusal)(*refusal.args)
+
+
+def fuse(fn: Callable[..., Any] | None = None, params: TransposeParams | None = None, strict: bool = False) -> Any:
+    """Run `fn` as one kernel, with eager's dtypes and strides. Also a decorator, with or without arguments.
+
+    What cannot be fused runs eagerly, with one warning for each cause; `strict` raises Unsupported instead.
+    `fn` must have no side effects: it is traced on every call, and then called again if it cannot be fused.
+    """
+    if fn is None:
+        return functools.partial(fuse, params=params, strict=strict)
+    return Fused(fn, params, strict)
+
+
+def analyze_function(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Analysis, list[Any]]:
+    """The analysis, and the arguments of its kernel. The tensors may be on any device."""
+    memo = Memo()
+    with torch.no_grad(), Trace(memo, lambda device: True) as trace:
+        result = fn(*inputs)
+    outcome = find_outcome(memo, _traced_results(memo, tree_flatten(result)[0]))
+    return outcome.analyze(), outcome.arguments(trace.inputs)
+
+
+def find_outcome(memo: Memo, fakes: list[Tensor]) -> Outcome:
+    """Results that share memory in eager mode share it here too."""
+    inputs = [node for node in memo.nodes.values() if node.op is None]
+    bases = {node.tensor.untyped_storage()._cdata: (True, node.position, node.tensor) for node in inputs}
+    computed, sources = list[Tensor](), []
+    for fake in fakes:
+        if (storage := fake.untyped_storage()._cdata) not in bases:
+            bases[storage] = False, len(computed), fake
+            computed.append(fake)
+        is_input, place, base = bases[storage]
+        sources.append((is_input, place, None if base is fake else fake))
+    return Outcome(Translation(memo.nodes, computed) if computed else None, [x.dtype for x in computed], sources)
+
+
+def _traced_results(memo: Memo, leaves: list[Any]) -> list[Tensor]:
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor | int | float | str | None):
+            raise Unsupported(f"it returns a {type(leaf).__name__}; return tensors, or tuples, lists or dicts of them")
+    return [leaf for leaf in leaves if id(leaf) in memo.nodes]
+
+
+def _analyze(recipe: Recipe, dtypes: Sequence[torch.dtype]) -> Analysis:
+    """A plain copy is analysed in a dtype that stands in for all of its size."""
+    analysis = recipe.analyze()
+    pairs = zip(analysis.results, dtypes, strict=True)
+    results = (replace(result, tensor=replace(result.tensor, dtype=dtype_name(dtype))) for result, dtype in pairs)
+    return replace(analysis, results=tuple(results))

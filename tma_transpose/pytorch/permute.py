@@ -1,0 +1,188 @@
+"""`permute`, `transpose` and `contiguous`: bit-exact copies of any dtype."""
+
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor, strided
+from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
+from torch.compiler import is_compiling
+
+from tma_transpose.ir.analysis import Result, analyze_permute
+from tma_transpose.ir.expressions import TensorInfo
+from tma_transpose.ir.problem import overlaps_itself
+from tma_transpose.planning.gpu import VECTOR_BYTES
+from tma_transpose.pytorch.portable import call_or_none, is_dtensor, is_observed, is_transformed
+from tma_transpose.runtime.call import Call
+from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, info_of, is_lazy, signature
+
+REMEMBERED_SHAPES = 1024
+CHANNELS_LAST = {(torch.channels_last, 4): (0, 2, 3, 1), (torch.channels_last_3d, 5): (0, 2, 3, 4, 1)}
+
+
+def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: bool = False) -> Tensor:
+    """`x.permute(dims).contiguous()`, and never a view.
+
+    `out` receives the result; it may have any strides, and may overlap `x`. `pad` rounds the pitch of a new
+    output up to 16 bytes, and leaves the padding unwritten.
+    """
+    if not is_compiling() and out is None and not is_observed() and _is_bare(x):
+        return _copy(x, tuple(dims), pad)  # the dispatcher alone would cost more than an eager call
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+    if x.layout is not strided or x.is_nested or x.is_quantized:
+        raise ValueError("x is sparse, nested or quantized, and only a dense tensor has strides to permute")
+    order = _checked_dims(dims, x.dim())
+    if out is not None:
+        _check_out(x, order, out, pad)
+        if not is_compiling() and is_lazy(out):
+            return out.copy_(permute(x, order))
+        torch.ops.tma_transpose.permute_out(x, order, out)
+        return out
+    if is_dtensor(x):
+        return _permute_shards(x, order, pad)
+    if not is_compiling() and is_transformed():
+        return _new_output(x, order, pad).copy_(x.permute(order))
+    result: Tensor = torch.ops.tma_transpose.permute(x, order, pad)
+    return result
+
+
+def transpose(x: Tensor, dim0: int = -2, dim1: int = -1, *, out: Tensor | None = None, pad: bool = False) -> Tensor:
+    """`x.transpose(dim0, dim1).contiguous()`, and never a view. `out` and `pad` are as in `permute`."""
+    dims = list(range(x.dim()))
+    first, second = _checked_dim(dim0, len(dims)), _checked_dim(dim1, len(dims))
+    if dims:
+        dims[first], dims[second] = second, first
+    return permute(x, dims, out=out, pad=pad)
+
+
+def contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """`x.contiguous(memory_format=...)`. Like it, it returns `x` itself when that has the layout already."""
+    if memory_format == torch.contiguous_format:
+        return x if x.is_contiguous() else permute(x, range(x.dim()))
+    dims = CHANNELS_LAST.get((memory_format, x.dim()))
+    if dims is None or x.is_contiguous(memory_format=memory_format):
+        return x.contiguous(memory_format=memory_format)  # x, or torch's own error
+    return permute(x, dims).permute(_inverse(dims))
+
+
+def _is_bare(x: Tensor) -> bool:
+    """Whether its memory is all there is to it."""
+    if type(x) not in PLAIN_TYPES or x.layout is not strided or x.is_nested or x.is_quantized:
+        return False
+    return not (x.is_neg() or x.is_conj() or (x.requires_grad and torch.is_grad_enabled()))
+
+
+def _copy(x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:
+    address = x.data_ptr()  # `signature` is spelt out, to keep the host time under an eager call's
+    if (call := _planned((x.shape, x.stride(), x.dtype, x.device, address & 15), dims, pad, None)) is None:
+        return _new_output(x, _checked_dims(dims, x.dim()), pad).copy_(x.permute(dims))
+    sizes, strides, dtype = call.layouts[0]
+    if x.is_cuda and call.device.index == torch._C._cuda_getDevice():
+        out: Tensor = _empty_strided_cuda(sizes, strides, dtype)  # as torch.compile does, past the dispatcher
+    else:
+        out = x.new_empty_strided(sizes, strides)
+    call.launcher((address, out.data_ptr()))
+    return out
+
+
+@lru_cache(REMEMBERED_SHAPES)
+def _planned(source: Signature, dims: tuple[int, ...], pad: bool, target: Signature | None) -> Call | None:
+    shape, _, dtype, device, _ = source
+    order = _checked_dims(dims, len(shape))
+    if 0 in shape:
+        return None
+    sizes = tuple(shape[dim] for dim in order)
+    new = TensorInfo(sizes, _output_strides(sizes, dtype.itemsize, pad), dtype_name(dtype))
+    result = Result(new) if target is None else Result(info_of(target), overwrites=1)
+    return call_or_none(device, lambda: Call(analyze_permute(info_of(source), order, dtype.itemsize, result), device))
+
+
+def _output_strides(sizes: Sequence[int], itemsize: int, pad: bool) -> tuple[int, ...]:
+    """Sizes may be symbolic."""
+    unit = max(VECTOR_BYTES // itemsize, 1) if pad else 1
+    strides, stride = [], 1
+    for size in reversed(sizes):
+        strides.append(stride)
+        stride *= (torch.sym_max(size, 1) + unit - 1) // unit * unit
+        unit = 1
+    return tuple(reversed(strides))
+
+
+def _new_output(x: Tensor, dims: Sequence[int], pad: bool) -> Tensor:
+    sizes = [x.shape[dim] for dim in dims]
+    return x.new_empty_strided(sizes, _output_strides(sizes, x.element_size(), pad))
+
+
+def _checked_dim(dim: int, rank: int) -> int:
+    limit = max(rank, 1)
+    if not -limit <= operator.index(dim) < limit:
+        raise IndexError(f"dimension {dim} is out of range for a tensor with {rank} dimensions")
+    return dim % limit
+
+
+def _checked_dims(dims: Sequence[int], rank: int) -> list[int]:
+    order = [_checked_dim(dim, rank) for dim in dims]
+    if sorted(order) != list(range(rank)):
+        raise ValueError(f"dims {tuple(dims)} must name each of the tensor's {rank} dimensions once")
+    return order
+
+
+def _inverse(dims: Sequence[int]) -> list[int]:
+    return [dims.index(dim) for dim in range(len(dims))]
+
+
+def _check_out(x: Tensor, dims: list[int], out: Tensor, pad: bool) -> None:
+    if pad:
+        raise ValueError("pad=True sets the pitch of a new output, and out= has its own. Give one of them.")
+    if is_dtensor(x) or is_dtensor(out):
+        raise ValueError("out= does not take a DTensor. Pass the local shards.")
+    for what, found, wanted in (
+        ("shape", tuple(out.shape), tuple(x.shape[dim] for dim in dims)),
+        ("dtype", out.dtype, x.dtype),
+        ("device", out.device, x.device),
+    ):
+        if found != wanted:
+            raise ValueError(f"out has {what} {found}, and the result has {wanted}")
+    if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
+        raise ValueError("out= has no gradient, and a tensor requires one. Drop out=, or use torch.no_grad().")
+
+
+def _permute_shards(x: Any, dims: list[int], pad: bool) -> Tensor:
+    from torch.distributed.tensor import DTensor, Replicate
+
+    if pad:
+        raise ValueError("pad=True does not apply to a DTensor, whose shards each have their own pitch")
+    view = x.permute(dims)  # torch's sharding rule gives the placements, and moves nothing
+    local = x.to_local(grad_placements=[Replicate() if place.is_partial() else place for place in x.placements])
+    strides = _output_strides(view.shape, x.element_size(), False)
+    return DTensor.from_local(permute(local, dims), x.device_mesh, view.placements, shape=view.shape, stride=strides)
+
+
+@torch.library.custom_op("tma_transpose::permute", mutates_args=())
+def _permute_op(x: Tensor, dims: Sequence[int], pad: bool) -> Tensor:
+    return _copy(x, tuple(dims), pad)
+
+
+@torch.library.custom_op("tma_transpose::permute_out", mutates_args=("out",))
+def _permute_out_op(x: Tensor, dims: Sequence[int], out: Tensor) -> None:
+    if out.numel() and overlaps_itself(out.shape, out.stride()):
+        raise ValueError(f"out has strides {out.stride()}, under which its elements may share memory")
+    if (call := _planned(signature(x), tuple(dims), False, signature(out))) is None:
+        out.copy_(_copy(x, tuple(dims), False))  # they may overlap
+    else:
+        call([x, out])
+
+
+def _remember_dims(ctx: Any, inputs: tuple[Tensor, Sequence[int], bool], output: Tensor) -> None:
+    ctx.inverse = _inverse(inputs[1])
+
+
+def _permute_back(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    return torch.ops.tma_transpose.permute(gradient, ctx.inverse, False), None, None
+
+
+_permute_op.register_fake(_new_output)
+_permute_op.register_autograd(_permute_back, setup_context=_remember_dims)

@@ -1,0 +1,138 @@
+"""Runs a function without computing anything, and notes the ATen operations behind each result.
+
+The function's Python runs on every call, so nothing that it reads can go stale. Each torch call in it is
+looked up in a memo, and only a new one is worked out, on fake tensors.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
+
+from tma_transpose.errors import Unsupported
+from tma_transpose.pytorch.translation import require_fusable
+from tma_transpose.runtime.signature import Signature, is_lazy, require_plain, signature
+
+PROPERTIES = (
+    "shape",
+    "ndim",
+    "dtype",
+    "device",
+    "is_cuda",
+    "is_cpu",
+    "layout",
+    "requires_grad",
+    "itemsize",
+    "is_nested",
+    "is_quantized",
+)
+METHODS = ("size", "dim", "stride", "numel", "is_contiguous", "is_floating_point", "element_size", "__len__")
+QUERIES = {
+    *(getattr(Tensor, name).__get__ for name in PROPERTIES),
+    *(getattr(Tensor, name) for name in METHODS),
+    torch.numel,
+    torch._C._set_grad_enabled,
+    torch.is_floating_point,
+}
+
+
+def is_being_fused() -> bool:
+    return any(isinstance(mode, Trace) for mode in _get_current_function_mode_stack())
+
+
+class NoKernels(Unsupported):
+    """PyTorch is the expected way to run these tensors, so it needs no warning."""
+
+
+@dataclass(frozen=True)
+class Node:
+    tensor: Tensor  # fake
+    op: Any = None  # None for an input
+    args: tuple[Any, ...] = ()
+    kwargs: Any = None
+    position: int = 0  # of an input
+    signature: Signature | None = None
+
+
+class Memo(TorchDispatchMode):
+    """Holds every fake tensor that it has seen, so their ids stay theirs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fake_mode = FakeTensorMode()
+        self.nodes: dict[int, Node] = {}
+        self.results: dict[Any, Any] = {}
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.prim.device.default:
+            return op(*args)
+        require_fusable(op)
+        result = op(*args, **(kwargs or {}))
+        if op is torch.ops.aten.slice.Tensor and result.shape != args[0].shape:
+            raise Unsupported("it slices a tensor; pass the slice as an argument instead")
+        self.nodes.setdefault(id(result), Node(result, op, args, kwargs or {}))
+        return result
+
+
+class Trace(TorchFunctionMode):
+    """One call. `inputs` are the real tensors that it used, wherever it found them."""
+
+    def __init__(self, memo: Memo, takes_device: Callable[[torch.device], bool]) -> None:
+        super().__init__()
+        self.memo, self.inputs, self._takes_device = memo, list[Tensor](), takes_device
+        self._fakes: dict[int, Tensor] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in QUERIES:
+            return function(*args, **(kwargs or {}))
+        state = torch.get_default_dtype(), torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda")
+        key = function, state, self._key(args), self._key(tuple(kwargs.items())) if kwargs else None
+        if key not in self.memo.results:
+            args, kwargs = tree_map_only(Tensor, self._fake, (args, kwargs or {}))
+            with torch.inference_mode(False), self.memo.fake_mode, self.memo:
+                if function in (Tensor.data_ptr, Tensor.numpy, Tensor.__repr__, Tensor.__format__):
+                    result = None  # on a fake tensor these warn, or answer wrongly
+                else:
+                    result = function(*args, **kwargs)
+            if id(result) not in self.memo.nodes:
+                raise Unsupported(f"it calls `{getattr(function, '__name__', function)}`, which cannot be fused")
+            self.memo.results[key] = result
+        return self.memo.results[key]
+
+    def _key(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return id(self._fake(value))
+        if isinstance(value, list | tuple):
+            return tuple(map(self._key, value))
+        return type(value), repr(value)  # tells 1 from 1.0 and 0.0 from -0.0
+
+    def _fake(self, tensor: Tensor) -> Tensor:
+        if type(tensor) is FakeTensor and id(tensor) in self.memo.nodes:
+            return tensor
+        if id(tensor) not in self._fakes:
+            self._check_input(tensor)
+            key = len(self.inputs), signature(tensor)
+            if key not in self.memo.results:
+                with torch.inference_mode(False), self.memo.fake_mode:
+                    fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+                self.memo.nodes[id(fake)] = Node(fake, position=key[0], signature=key[1])
+                self.memo.results[key] = fake
+            self._fakes[id(tensor)] = self.memo.results[key]
+            self.inputs.append(tensor)
+        return self._fakes[id(tensor)]
+
+    def _check_input(self, tensor: Tensor) -> None:
+        require_plain(tensor)
+        is_cpu_scalar = tensor.is_cpu and not tensor.dim()
+        if not tensor.numel() or not (is_cpu_scalar or self._takes_device(tensor.device)):
+            raise NoKernels(f"a tensor is empty, or on {tensor.device}, which has no TMA kernels")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise Unsupported("an input requires a gradient, which a fused kernel does not record")
+        if is_lazy(tensor):
+            raise Unsupported("an input is a lazily negated or conjugated view")
