@@ -5,17 +5,18 @@ from math import prod
 
 import torch
 from hypothesis import strategies as st
-from support import FP8, Guarded, assert_identical, define, nv_dtype, ops, random_bits
+from support import FP8, HAS_NVFUSER, Guarded, T, assert_identical, random_bits
 
 from tma_transpose.errors import InvalidParams, Unsupported, ValidationError
 from tma_transpose.ir.analysis import Result, analyze_permute
 from tma_transpose.ir.problem import alignment_of, span
-from tma_transpose.nvfuser.scheduled import ScheduledFusion
+from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100
 from tma_transpose.planning.params import CHOICES, TransposeParams
 from tma_transpose.runtime import launch
 from tma_transpose.runtime.signature import info_of, signature
+from tma_transpose.targets import analyze_target, flag_renderer
 
 COPY_DTYPES = [torch.uint8, torch.bool, torch.int16, torch.bfloat16, torch.float32, torch.complex64, torch.complex128]
 FUSED_DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, FP8, torch.int32, torch.int64, torch.bool]
@@ -121,10 +122,13 @@ class Fusion:
     steps: list  # (op, sources)
     outputs: list  # (value, dtype, dims)
     params: dict
+    is_definition: bool  # written for nvFuser, not for PyTorch
 
     def prepare(self, device):
         arguments = [x.filled(device, _small_integers) if isinstance(x, Layout) else x for x in self.inputs]
-        analysis, _ = ScheduledFusion(define(self._in_nvfuser, *arguments)).analyze(arguments)
+        analysis, passed = analyze_target(
+            self._definition(arguments) if self.is_definition else self._in_torch, arguments
+        )
         values = [x.double() if isinstance(x, torch.Tensor) else torch.tensor(x, device=device) for x in arguments]
         for op, sources in self.steps:
             values.append((UNARY | BINARY)[op](*(values[source] for source in sources)))
@@ -136,19 +140,30 @@ class Fusion:
         tensors = (result.tensor for result in analysis.results)
         return (
             analysis,
-            arguments,
+            passed,
             [Guarded(t.sizes, getattr(torch, t.dtype), device, t.strides) for t in tensors],
             expected,
         )
 
-    def _in_nvfuser(self, *inputs):
-        values = [ops.cast(x, nv_dtype(torch.float32)) if x.is_tensor() else x for x in inputs]
-        for op, sources in self.steps:
-            values.append(getattr(ops, op)(*(values[source] for source in sources)))
-        return [
-            ops.stride_order(ops.permute(ops.cast(values[value], nv_dtype(dtype)), dims), list(range(len(dims)))[::-1])
-            for value, dtype, dims in self.outputs
+    def _in_torch(self, *inputs):
+        values = [
+            x.float() if isinstance(x, torch.Tensor) else torch.full_like(inputs[0], x, dtype=torch.float32)
+            for x in inputs
         ]
+        for op, sources in self.steps:
+            values.append((UNARY | BINARY)[op](*(values[source] for source in sources)))
+        return [T(values[value].to(dtype), dims) for value, dtype, dims in self.outputs]
+
+    def _definition(self, arguments):
+        from definitions import P, define, nv_dtype, ops
+
+        def body(*inputs):
+            values = [ops.cast(x, nv_dtype(torch.float32)) if x.is_tensor() else x for x in inputs]
+            for op, sources in self.steps:
+                values.append(getattr(ops, op)(*(values[source] for source in sources)))
+            return [P(ops.cast(values[value], nv_dtype(dtype)), dims) for value, dtype, dims in self.outputs]
+
+        return define(body, *arguments)
 
 
 @st.composite
@@ -170,7 +185,7 @@ def fusions(draw, max_elements):
         inner = draw(inner_axes(shape)) if place else 1
         dims = [*draw(st.permutations([axis for axis in range(len(shape)) if axis != inner])), inner]
         outputs.append((value, draw(st.sampled_from(dtypes)), dims))
-    return Fusion(inputs, steps, outputs, draw(parameters()))
+    return Fusion(inputs, steps, outputs, draw(parameters()), draw(st.booleans()) and HAS_NVFUSER)
 
 
 def plan_case(case, problem, gpu=H100):
@@ -186,7 +201,7 @@ def plan_case(case, problem, gpu=H100):
 
 
 def check_case(case, device):
-    """Returns the plan that ran, or None for a fusion that is not ours to run."""
+    """One plan, through each renderer. Returns it, or None for a fusion that is not ours to run."""
     try:
         analysis, arguments, outputs, expected = case.prepare(device)
     except Unsupported as refusal:
@@ -196,13 +211,19 @@ def check_case(case, device):
     plan = plan_case(case, analysis.problem, launch.gpu_of(place))
     tensors = [*(arguments[operand.position] for operand in plan.problem.inputs), *(out.tensor for out in outputs)]
     assert all(alignment_of(x.data_ptr()) >= o.alignment for x, o in zip(tensors, plan.problem.operands, strict=True))
-    launch.Launcher(plan, place)([x.data_ptr() for x in tensors], arguments)
-    for out, wanted in zip(outputs, expected, strict=True):
-        found = out.tensor
-        if isinstance(case, Fusion):  # maximum and relu leave the sign of a zero open
-            found, wanted = found.double() + 0.0, wanted.double() + 0.0
-        assert_identical(found.contiguous(), wanted.contiguous())
-        out.assert_surroundings_untouched()
+    names = set()
+    for renderer in [OWN_RENDERER, flag_renderer()] if HAS_NVFUSER and plan.params.method != "runs" else [OWN_RENDERER]:
+        launcher = launch.Launcher(plan, place, renderer)
+        assert launcher.name not in names
+        names.add(launcher.name)
+        launcher([x.data_ptr() for x in tensors], arguments)
+        for out, wanted in zip(outputs, expected, strict=True):
+            found = out.tensor
+            if isinstance(case, Fusion):  # maximum and relu leave the sign of a zero open
+                found, wanted = found.double() + 0.0, wanted.double() + 0.0
+            assert_identical(found.contiguous(), wanted.contiguous())
+            out.assert_surroundings_untouched()
+            out.memory.fill_(out.POISON)
     return plan
 
 

@@ -5,12 +5,15 @@ import torch
 from emulator import EmulatedLauncher
 
 import tma_transpose as tt
+from tma_transpose.nvfuser.stack import why_no_nvfuser
 from tma_transpose.planning.gpu import H100
 from tma_transpose.pytorch import cast, permute, portable
 from tma_transpose.runtime import launch
 from tma_transpose.runtime.launch import Launcher
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "cases")
+HAS_NVFUSER = why_no_nvfuser() is None
+collect_ignore = [] if HAS_NVFUSER else ["nvfuser"]
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
 
 
@@ -22,6 +25,16 @@ def pytest_configure(config):
     if config.getoption("--require-gpu") and not HAS_GPU:
         raise pytest.UsageError("--require-gpu: there is no GPU with TMA")
     torch.set_num_threads(1)  # the workers already fill the cores
+
+
+def pytest_report_header():
+    return [] if HAS_NVFUSER else f"left out: the tests of the flag, because {why_no_nvfuser()}"
+
+
+def pytest_collection_modifyitems(config, items):
+    left_out = [item for item in items if item.get_closest_marker("nvfuser") and not HAS_NVFUSER]
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):
@@ -58,16 +71,28 @@ def device(request):
     return request.getfixturevalue("emulated") if request.param == "emulator" else "cuda"
 
 
+class Launches(list):
+    """Plans, with the names of their kernels beside them."""
+
+    def __init__(self):
+        self.names = []
+
+    def clear(self):
+        super().clear()
+        self.names.clear()
+
+
 @pytest.fixture
 def launches(monkeypatch):
     """The plan of every launch of our kernels. A test that passes through a fallback finds it empty."""
-    plans = []
+    plans = Launches()
 
     def spy_on(launcher):
         real = launcher.__call__
 
         def call(self, *arguments):
             plans.append(self.plan)
+            plans.names.append(self.name)
             real(self, *arguments)
 
         monkeypatch.setattr(launcher, "__call__", call)

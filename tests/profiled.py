@@ -1,12 +1,14 @@
-"""Programs for Nsight Compute and compute-sanitizer to watch. Usage: python tests/profiled.py banks|families"""
+"""Programs for Nsight Compute and compute-sanitizer to watch: python tests/profiled.py banks|families ours|flag"""
 
 import sys
 from functools import partial
 
 import torch
-from support import CONFLICTED, FP8, ONE_OF_EACH_SIZE, SETTINGS, P, define, nv_dtype, ops
+from support import CONFLICTED, FP8, ONE_OF_EACH_SIZE, SETTINGS, T
 
-import tma_transpose as tt
+from tma_transpose.planning.params import TransposeParams
+from tma_transpose.runtime.call import Call
+from tma_transpose.targets import analyze_target, flag_renderer, renderer_of
 
 # Whole tiles, so that every block makes the same accesses.
 BANK_SHAPE = (512, 512)
@@ -20,13 +22,13 @@ BANK_CASES = [
 
 
 def fused(x, y, bias):
-    total = ops.add(ops.add(x, y), bias)
-    return [P(ops.cast(total, nv_dtype(torch.bfloat16))), ops.cast(total, nv_dtype(FP8))]
+    total = x + y + bias
+    return [T(total), total.to(FP8)]
 
 
 def bank_calls(device):
     for dtype, params in BANK_CASES:
-        yield P, [torch.zeros(BANK_SHAPE, device=device).to(dtype)], params
+        yield T, [torch.zeros(BANK_SHAPE, device=device).to(dtype)], params
 
 
 def family_calls(device):
@@ -36,17 +38,17 @@ def family_calls(device):
         return [torch.ones(shape, device=device).to(dtype) for shape in shapes]
 
     for params in (*SETTINGS.values(), {"method": "registers"}, {"tile_size2": 16}, {"tile_size2": 128}):
-        yield P, tensors((2, 200, 144)), params
+        yield T, tensors((2, 200, 144)), params
         yield fused, tensors((200, 144), (200, 144), (1, 144)), params
     for shape in ((201, 144), (200, 147), (201, 147)):
         yield fused, tensors(shape, shape, (1, shape[1])), {}
     for shape in ((201, 147), (5, 49, 200), (5, 200, 49), (2, 1001, 3), (2, 3, 1001)):
         for dtype, bulk in ((FP8, False), (torch.bfloat16, True), (torch.float64, False)):
-            yield P, tensors(shape, dtype=dtype), {"method": "runs", "use_tma_load": bulk}
+            yield T, tensors(shape, dtype=dtype), {"method": "runs", "use_tma_load": bulk}
     # Stored runs over several axes, whole rows with both ends cut, and 16-byte elements.
     for shape, dims in (((5, 3, 7, 40), (3, 2, 1, 0)), ((33, 9, 200), (2, 1, 0)), ((9, 70, 8), (1, 0, 2))):
         for dtype, run in ((FP8, 32), (torch.bfloat16, 128)):
-            yield partial(P, dims=dims), tensors(shape, dtype=dtype), {"method": "runs", "tile_size1": run}
+            yield partial(T, dims=dims), tensors(shape, dtype=dtype), {"method": "runs", "tile_size1": run}
 
 
 PROGRAMS = {"banks": bank_calls, "families": family_calls}
@@ -54,6 +56,8 @@ PROGRAMS = {"banks": bank_calls, "families": family_calls}
 if __name__ == "__main__":
     calls = list(PROGRAMS[sys.argv[1]]("cuda"))
     for body, inputs, params in calls:
-        tt.schedule(define(body, *inputs), inputs, tt.TransposeParams(**params))(*inputs)
+        analysis, arguments = analyze_target(body, inputs)
+        renderer = flag_renderer() if sys.argv[2] == "flag" else renderer_of(body)
+        Call(analysis, inputs[0].device, TransposeParams(**params), renderer)(arguments)
     torch.cuda.synchronize()
     print(f"launched {len(calls)} kernels")

@@ -1,4 +1,4 @@
-"""What the tests share: definitions, data and comparisons."""
+"""What the tests share: functions, data and comparisons."""
 
 import os
 import subprocess
@@ -11,15 +11,14 @@ from typer.testing import CliRunner
 
 from tma_transpose.command import app
 from tma_transpose.ir.problem import dense_strides, span
-from tma_transpose.nvfuser.native import NVFUSER_DTYPES, nv
+from tma_transpose.nvfuser.stack import why_no_nvfuser
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100
 from tma_transpose.planning.params import TransposeParams
-from tma_transpose.runtime.signature import dtype_name
 from tma_transpose.targets import analyze_target
 
 ROOT = Path(__file__).parent.parent
-ops = nv.ops
+HAS_NVFUSER = why_no_nvfuser() is None
 FP8 = torch.float8_e4m3fn
 ONE_OF_EACH_SIZE = [FP8, torch.bfloat16, torch.float32, torch.float64]
 SETTINGS = {
@@ -39,45 +38,19 @@ CONFLICTED = [
 ]
 
 
-def nv_dtype(dtype):
-    return NVFUSER_DTYPES[dtype_name(dtype)]
-
-
-def define(body, *inputs):
-    """A fusion with symbolic sizes and any strides. `body` returns outputs, or (output, input to overwrite) pairs."""
-    with nv.FusionDefinition() as fd:
-        values = [
-            fd.define_tensor([1 if size == 1 else -1 for size in x.shape], False, nv_dtype(x.dtype))
-            if isinstance(x, torch.Tensor)
-            else fd.define_scalar(
-                None, {float: nv.DataType.Double, int: nv.DataType.Int, bool: nv.DataType.Bool}[type(x)]
-            )
-            for x in inputs
-        ]
-        results = body(*values)
-        for result in results if isinstance(results, list) else [results]:
-            fd.add_output(*result if isinstance(result, tuple) else [result])
-    return fd
-
-
-def dense(x):
-    return ops.stride_order(x, list(range(x.ndim))[::-1])
-
-
-def P(x, dims=None):
+def T(x, dims=None):
     """A contiguous permutation; of the last two axes by default."""
-    return dense(ops.permute(x, list(dims or [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])))
+    return (x.permute(dims) if dims else x.mT).clone(memory_format=torch.contiguous_format)
 
 
 def summed(n_inputs, n_outputs, shape=(1024, 1024), dtype=torch.float32):
-    """A definition and its meta inputs."""
+    """A function and its meta inputs."""
 
-    def body(*tensors):
-        total = reduce(ops.add, tensors)
-        return [P(ops.cast(ops.add(total, place) if place else total, nv_dtype(dtype))) for place in range(n_outputs)]
+    def function(*tensors):
+        total = reduce(torch.add, (x.to(torch.float32 if dtype.itemsize < 4 else dtype) for x in tensors))
+        return [T((total + place if place else total).to(dtype)) for place in range(n_outputs)]
 
-    inputs = [meta(*shape, dtype=dtype) for _ in range(n_inputs)]
-    return define(body, *inputs), inputs
+    return function, [meta(*shape, dtype=dtype) for _ in range(n_inputs)]
 
 
 def meta(*shape, dtype=torch.float32):
@@ -136,8 +109,8 @@ def run_python(code, folder=ROOT, **variables):
     return done.stdout.strip()
 
 
-def command(line, exit_code=0):
+def command(line, exit_code=0, stream="output"):
     """Runs `tma-transpose`, and returns what it printed."""
     result = CliRunner().invoke(app, line, catch_exceptions=False)
     assert result.exit_code == exit_code, result.output
-    return result.output
+    return getattr(result, stream)

@@ -4,10 +4,10 @@ import json
 
 import pytest
 import torch
-from support import command
+from support import HAS_NVFUSER, command
 
 from tma_transpose.perf.bench import shares
-from tma_transpose.perf.candidates import CANDIDATES
+from tma_transpose.perf.candidates import CANDIDATES, NEED_NVFUSER
 from tma_transpose.perf.checking import WrongResult, check_outputs
 from tma_transpose.perf.tables import read_results
 from tma_transpose.perf.workloads import parse_workload
@@ -17,14 +17,24 @@ def test_demo_prints_the_plan_and_says_whether_it_ran():
     printed = command("demo")
     assert "is_output_smem_transpose=True" in printed and "TMA store" in printed
     assert ("GB/s" if torch.cuda.is_available() else "It was not run: there is no GPU") in printed
+    assert ("tma_transpose_nvfuser" in printed, "Left out: the flag" in printed) == (HAS_NVFUSER, not HAS_NVFUSER)
 
 
+@pytest.mark.parametrize(
+    ("flag", "load"), [("", "loadBox"), pytest.param("--flag", "TileG2S", marks=pytest.mark.nvfuser)]
+)
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (3, 1), (2, 2)])
-def test_explain_as_json(inputs, outputs):
-    found = json.loads(command(f"explain --shape 4096,4096 --dims 1,0 --inputs {inputs} --outputs {outputs} --json"))
+def test_explain_as_json(inputs, outputs, flag, load):
+    line = f"explain --shape 4096,4096 --dims 1,0 --inputs {inputs} --outputs {outputs} --json {flag}"
+    found = json.loads(command(line, stream="stdout"))
     assert found["params"]["is_output_smem_transpose"] == (inputs > outputs)
     assert found["bank_conflict_ways"] == 1 and found["shared_memory_bytes"] > 0
-    assert "cpAsyncBulkTensorTileG2S" in found["source"]
+    assert load in found["source"]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint8", "float8_e4m3fn", "complex64"])
+def test_explain_sums_any_dtype(dtype):
+    assert "tma_transpose_tiles" in command(f"explain --shape 512,512 --dtype {dtype} --inputs 2 --outputs 2")
 
 
 def test_explain_as_text():
@@ -70,5 +80,6 @@ def test_bench_stores_every_candidate(tmp_path):
         "op,dtype,shape,dims\ncopy,float16,2048 1024,1 0\nbias,float32,999 512,1 0"
     )
     assert "geometric mean" in command(f"bench --workloads {own} --output {tmp_path / 'results.csv'}")
-    assert set(shares(read_results(tmp_path / "results.csv"))) == {"group", "name", *CANDIDATES}
+    left_out = {"fuse", *(() if HAS_NVFUSER else NEED_NVFUSER)}
+    assert set(shares(read_results(tmp_path / "results.csv"))) == {"group", "name", *CANDIDATES} - left_out
     assert (tmp_path / "results.png").exists()

@@ -10,10 +10,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
 
 
+def needs(snippets):
+    return [pytest.mark.nvfuser] if "tt.install()" in "".join(snippets) else []
+
+
 def run_example(name, folder):
     return run_python((ROOT / "examples" / name).read_text(), folder)
 
 
+@pytest.mark.nvfuser
 def test_option_flag(tmp_path):
     printed = run_example("option_flag.py", tmp_path)
     assert "TMA store" in printed and ("same values" in printed) == torch.cuda.is_available()
@@ -25,6 +30,7 @@ def test_fp8_gemm(tmp_path):
 
 
 def test_model_layouts(tmp_path):
+    pytest.importorskip("timm")  # it brings a torch of its own choice, so only the main environment has it
     assert len(re.findall(r"\d ms for a batch", run_example("model_layouts.py", tmp_path))) == 2
 
 
@@ -34,7 +40,7 @@ def test_sweep_tiles(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("page", [page for page, snippets in SNIPPETS.items() if snippets])
+@pytest.mark.parametrize("page", [pytest.param(page, marks=needs(code)) for page, code in SNIPPETS.items() if code])
 def test_the_manuals_snippets(page, tmp_path):
     """A page's snippets share their names."""
     assert run_python("\n".join([*SNIPPETS[page], "print('the end')"]), tmp_path).endswith("the end")

@@ -8,7 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from tma_transpose import heuristics, validators
-from tma_transpose.errors import InvalidParams, SetupError, Unsupported, ValidationError
+from tma_transpose.errors import FaultWarning, InvalidParams, KernelFault, SetupError, Unsupported, ValidationError
 from tma_transpose.moved import MovedModules
 from tma_transpose.planning.params import TransposeParams
 
@@ -21,7 +21,9 @@ if TYPE_CHECKING:
     from tma_transpose.pytorch.permute import contiguous, permute, transpose
 
 __all__ = [
+    "FaultWarning",
     "InvalidParams",
+    "KernelFault",
     "SetupError",
     "TransposeParams",
     "Unsupported",

@@ -23,3 +23,11 @@ class SetupError(RuntimeError):
 
 class CudaError(RuntimeError):
     """NVRTC or the CUDA driver reported a failure."""
+
+
+class KernelFault(RuntimeError):
+    """A fault of this package: a valid plan did not render or compile. The message says what to report."""
+
+
+class FaultWarning(UserWarning):
+    """A KernelFault sent a call to PyTorch, or to stock nvFuser."""

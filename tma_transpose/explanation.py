@@ -8,13 +8,15 @@ from typing import Any
 import torch
 
 from tma_transpose.errors import InputMismatch, InvalidParams, Unsupported
+from tma_transpose.kernels import OWN_RENDERER
+from tma_transpose.kernels.source import Renderer
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100, Gpu, gpu_named
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan, arena_bytes
 from tma_transpose.runtime import launch
-from tma_transpose.runtime.binaries import binary_of, source_of
-from tma_transpose.targets import analyze_target
+from tma_transpose.runtime.binaries import binary_of
+from tma_transpose.targets import analyze_target, renderer_of
 from tma_transpose.validators import bank_conflict_ways, bank_map
 
 
@@ -33,6 +35,7 @@ class Explanation:
     resident_blocks: int | None = None
     occupancy: float | None = None
     source: str | None = field(default=None, repr=False)
+    kernel_name: str | None = None  # as a profile shows it. It ends in "nvfuser" where nvFuser wrote the source.
 
     def bank_map(self) -> str:
         return bank_map(self.plan) if self.plan else str(self)
@@ -56,6 +59,7 @@ class Explanation:
         moves = zip(plan.problem.operands, plan.kernel.describe_moves(), strict=True)
         rows = [
             ("GPU", f"{plan.gpu.name} ({plan.gpu.architecture})"),
+            ("kernel", str(self.kernel_name)),
             ("parameters", repr(plan.params)),
             ("axes", " x ".join(map(str, plan.problem.sizes))),
             *((operand.name, move) for operand, move in moves),
@@ -75,7 +79,8 @@ def explain(
     try:
         card = choose_gpu(gpu, inputs)
         analysis, _ = analyze_target(fd_or_fn, inputs)
-        return explain_plan(make_plan(analysis.problem, card, params or getattr(fd_or_fn, "params", None)))
+        plan = make_plan(analysis.problem, card, params or getattr(fd_or_fn, "params", None))
+        return explain_plan(plan, renderer_of(fd_or_fn))
     except (InvalidParams, InputMismatch):
         raise
     except Unsupported as refusal:
@@ -89,8 +94,8 @@ def choose_gpu(name: str | None, inputs: Sequence[Any]) -> Gpu:
     return H100 if device is None else launch.gpu_of(device)
 
 
-def explain_plan(plan: Plan) -> Explanation:
-    source, registers = source_of(plan.kernel), binary_of(plan.kernel, plan.gpu).registers
+def explain_plan(plan: Plan, renderer: Renderer = OWN_RENDERER) -> Explanation:
+    registers, source = binary_of(plan.kernel, plan.gpu, renderer).registers, renderer.render(plan.kernel, plan.gpu)
     needed = arena_bytes(plan.kernel.buffers)
 
     def blocks(shared_bytes: int) -> int:
@@ -107,4 +112,5 @@ def explain_plan(plan: Plan) -> Explanation:
         resident_blocks=blocks(needed),
         occupancy=blocks(needed) * plan.kernel.threads / plan.gpu.threads_per_sm,
         source=source.kernel,
+        kernel_name=source.name,
     )

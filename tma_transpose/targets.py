@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from tma_transpose.ir.analysis import Analysis
+from tma_transpose.kernels import OWN_RENDERER
+from tma_transpose.kernels.source import Renderer
 from tma_transpose.pytorch.fuse import Fused, analyze_function
 
 
@@ -20,3 +22,13 @@ def analyze_target(target: Any, inputs: Sequence[Any]) -> tuple[Analysis, list[A
     from tma_transpose.nvfuser.scheduled import ScheduledFusion  # loads nvFuser
 
     return ScheduledFusion(target).analyze(inputs)
+
+
+def renderer_of(target: Any) -> Renderer:
+    return OWN_RENDERER if callable(target) else flag_renderer()
+
+
+def flag_renderer() -> Renderer:
+    from tma_transpose.nvfuser.renderer import FLAG_RENDERER  # loads nvFuser
+
+    return FLAG_RENDERER

@@ -7,10 +7,9 @@ import tempfile
 from pathlib import Path
 
 from tma_transpose.ir.problem import span
-from tma_transpose.kernels.source import KERNEL_NAME
-from tma_transpose.planning.tile_kernel import TileKernel
+from tma_transpose.kernels import OWN_RENDERER
+from tma_transpose.kernels.source import HEADERS
 from tma_transpose.runtime.arguments import Arguments
-from tma_transpose.runtime.binaries import source_of
 
 FAULTS = ["deadlock", "out of bounds", "misaligned", "shared overrun", "unfenced store"]
 
@@ -37,29 +36,35 @@ class Launch(ctypes.Structure):
     )
 
 
+def _on_nvfusers_runtime(source, wide_indices):
+    """Its scalar functions come from its own prelude, as edited, so that a wrong one shows here too."""
+    start = source.prelude.index("__device__ constexpr int ceilDiv(")
+    functions = source.prelude[start : source.prelude.index("template <typename T>\nbool isfinite(", start)]
+    kernel = source.kernel[source.kernel.index('extern "C"') :]
+    return (
+        f'using nvfuser_index_t = {"long" if wide_indices else "int"};\n#include "nvfuser.h"\n'
+        f"namespace nvf {{\n{functions}{kernel}}}\nusing nvf::{source.name};\n"
+    )
+
+
 @functools.cache
-def build(kernel, edit=None):
-    source = source_of(kernel)
-    code = source.kernel
-    if isinstance(kernel, TileKernel):
-        index = "long" if kernel.wide_indices else "int"
-        code = f'using nvfuser_index_t = {index};\n#include "nvfuser.h"\n' + code[code.index('extern "C"') :]
-    else:
-        code = '#include "copies.h"\n' + code
-    code = (edit(code) if edit else code) + f"\nvoid enterKernel() {{ callKernel({KERNEL_NAME}); }}\n"
+def build(kernel, gpu, renderer, edit):
+    source = renderer.render(kernel, gpu)
+    code = _on_nvfusers_runtime(source, kernel.wide_indices) if source.name.endswith("nvfuser") else source.kernel
+    code = (edit(code) if edit else code) + f"\nvoid enterKernel() {{ callKernel({source.name}); }}\n"
     with tempfile.TemporaryDirectory() as folder:
         command = ["g++", "-std=c++17", "-w", "-fpermissive", "-shared", "-fPIC", "-fno-gnu-unique", "-Wl,-Bsymbolic"]
-        command += [f"-I{Path(__file__).parent}", "-xc++", "-", "-o", f"{folder}/kernel.so"]
+        command += [f"-I{Path(__file__).parent}", f"-I{HEADERS}", "-xc++", "-", "-o", f"{folder}/kernel.so"]
         subprocess.run(command, input=code.encode(), check=True)
-        return ctypes.CDLL(f"{folder}/kernel.so"), source.parameters
+        return ctypes.CDLL(f"{folder}/kernel.so"), source.name, source.parameters
 
 
 class EmulatedLauncher:
     """Stands where runtime.launch.Launcher does. `edit` breaks the source, for tests of the emulator itself."""
 
-    def __init__(self, plan, device=None, options=(), edit=None):
+    def __init__(self, plan, device=None, renderer=OWN_RENDERER, edit=None):
         self.plan = plan
-        self._library, parameters = build(plan.kernel, edit)
+        self._library, self.name, parameters = build(plan.kernel, plan.gpu, renderer, edit)
         self._arguments = Arguments(plan, parameters)
 
     def __call__(self, addresses, inputs=()):

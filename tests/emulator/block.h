@@ -7,6 +7,8 @@
 
 #define __global__
 #define __device__
+#define __forceinline__ inline
+#define __noinline__
 #define __shared__
 #define __grid_constant__
 #define __launch_bounds__(threads)
@@ -20,7 +22,9 @@ static Launch launch;
 static int faults;
 static long progress;
 constexpr unsigned kArenaBytes = 228 * 1024;
+extern "C" {
 alignas(1024) char array[kArenaBytes];
+}
 
 static void checkGlobal(const void* pointer, long bytes, long slack = 1) {
   for (unsigned i = 0; i < launch.range_count; ++i) {

@@ -64,28 +64,22 @@ static void waitParity(unsigned, unsigned) {
 }
 }  // namespace mbarrier
 
-// What handwritten/instructions.cuh has.
-static unsigned sharedAddress(const char* pointer) { return toSmem(pointer); }
-static const char* sharedPointer(unsigned address) { return array + address; }
-static void addIfSet(unsigned& sum, int addend, unsigned mask, unsigned bit) { sum += mask & bit ? addend : 0; }
-static void initBarrier(char* barrier, unsigned count) { mbarrier::init(toSmem(barrier), count); }
-static void arriveAt(char*) { mbarrier::arriveExpectTX(0, 0); }
-static void waitAt(char*) { mbarrier::waitParity(0, 0); }
-static void copyVector(char* to, const char* from) { loads[load_count++] = {nullptr, {}, from, toSmem(to), 16, threadIdx.x}; }
-static void copyBulk(char* to, const char* from, unsigned bytes, char*) {
-  loads[load_count++] = {nullptr, {}, from, toSmem(to), bytes}, bytes_left += bytes;
-}
-static void waitForVectors() {
-  while (load_count && loads[load_count - 1].thread == threadIdx.x) land(loads[--load_count]);
+static Pending boxAt(const TensorMap* map, const void* origin, int axes, unsigned shared) {
+  Pending copy{map, {}, nullptr, shared};
+  if (axes != map->rank) faults |= kOutOfBounds;
+  memcpy(copy.origin, origin, axes * sizeof(int));
+  return copy;
 }
 
-struct uint4 {
-  char bytes[16];
-  void operator=(const uint4& other) {
-    checkAligned(this, 16);
-    memcpy(bytes, other.bytes, 16);
-  }
-};
-static void storeVector(void* to, const uint4& vector) { checkGlobal(to, 16), *(uint4*)to = vector; }
-template <class T> T min(T a, T b) { return a != a || a < b ? a : b; }
-template <class T> T max(T a, T b) { return a != a || a > b ? a : b; }
+static void issueLoad(const TensorMap* map, const void* origin, int axes, unsigned shared) {
+  loads[load_count++] = boxAt(map, origin, axes, shared);
+}
+
+static void issueStore(const TensorMap* map, const void* origin, int axes, unsigned shared) {
+  if (fences_at_sync != launch.threads) faults |= kUnfencedStore;
+  stores[store_count++] = boxAt(map, origin, axes, shared);
+}
+
+static void finishStores() {
+  while (store_count) moveBox(stores[--store_count], false);
+}

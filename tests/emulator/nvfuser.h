@@ -1,7 +1,8 @@
-// The part of nvFuser's device runtime that our kernels call.
+// The part of nvFuser's device runtime that moves data. Its scalar functions are the real ones: see __init__.py.
 #pragma once
 #include <initializer_list>
 
+#include "builtins.h"
 #include "copies.h"
 
 template <class T, int N, int = 1> struct Array {
@@ -40,47 +41,25 @@ namespace Hopper {
 static bool electSync(unsigned) { return threadIdx.x % 32 == 0; }
 template <int R> struct CpAsyncBulkTensorTileG2SIndex { const TensorMap* map; Array<int, R> origin; unsigned barrier; };
 template <int R> struct CpAsyncBulkTensorTileS2GIndex { const TensorMap* map; Array<int, R> origin; };
-template <class Index> Pending pending(Index index, unsigned shared) {
-  Pending copy{index.map, {}, nullptr, shared};
-  if (sizeof index.origin != index.map->rank * sizeof(int)) faults |= kOutOfBounds;
-  memcpy(copy.origin, &index.origin, sizeof index.origin);
-  return copy;
+template <class Index> void cpAsyncBulkTensorTileG2S(Index index, unsigned shared) {
+  issueLoad(index.map, &index.origin, sizeof index.origin / sizeof(int), shared);
 }
-template <class Index> void cpAsyncBulkTensorTileG2S(Index index, unsigned shared) { loads[load_count++] = pending(index, shared); }
 template <class Index> void cpAsyncBulkTensorTileS2G(Index index, unsigned shared) {
-  if (fences_at_sync != launch.threads) faults |= kUnfencedStore;
-  stores[store_count++] = pending(index, shared);
+  issueStore(index.map, &index.origin, sizeof index.origin / sizeof(int), shared);
 }
 }  // namespace Hopper
 static void fenceAsyncProxy() { ++fences; }
 static void cpAsyncBulkCommitGroup() {}
-template <long> void cpAsyncBulkWaitGroup() { while (store_count) moveBox(stores[--store_count], false); }
+template <long> void cpAsyncBulkWaitGroup() { finishStores(); }
 
-// A float of E exponent and M mantissa bits. Those of one byte saturate, and e4m3 has no infinity.
-template <class Bits, int E, int M> struct Narrow {
-  static constexpr int kBias = (1 << (E - 1)) - 1, kNan = (1 << (E + M)) - 1, kTop = E == 4 ? kNan : kNan >> M << M;
-  Bits bits;
-  Narrow() = default;
-  Narrow(double value) {
-    int exponent = max(value ? ilogb(value) : -kBias, 1 - kBias);
-    double code = isinf(value) ? kTop : nearbyint(ldexp(fabs(value), M - exponent)) + ldexp(exponent + kBias - 1, M);
-    bits = value != value ? kNan : int(min(code, kTop - (sizeof(Bits) == 1) + 0.0)) | signbit(value) << (E + M);
-  }
-  explicit operator float() const {
-    int code = bits & kNan, exponent = max(code >> M, 1);
-    float size = code > kTop || code == kNan ? NAN : code == kTop ? INFINITY : ldexp(code - ((exponent - 1) << M), exponent - kBias - M);
-    return bits >> (E + M) ? -size : size;
-  }
-};
 #define CAST(from, to, From, To) static To __##from##2##to(From x) { return To(double(float(x))); }
-#define NARROW(name, Bits, E, M)                                    \
-  using __##name = Narrow<Bits, E, M>;                              \
+#define NARROW(name)                                                \
   static __##name __float2##name(float x) { return x; }             \
   static __##name __double2##name(double x) { return x; }           \
   static __##name __int2##name(long x) { return double(float(x)); } \
   CAST(bool, name, bool, __##name) CAST(name, float, __##name, float) CAST(name, double, __##name, double) \
   CAST(name, int, __##name, long) CAST(name, int32, __##name, int) CAST(name, bool, __##name, bool)
-NARROW(half, uint16_t, 5, 10) NARROW(bfloat, uint16_t, 8, 7) NARROW(e4m3, uint8_t, 4, 3) NARROW(e5m2, uint8_t, 5, 2)
+NARROW(half) NARROW(bfloat) NARROW(e4m3) NARROW(e5m2)
 #define PACKED(name) \
   template <int N> void pack_##name(__##name* to, const float* from) { for (int i = 0; i < N; ++i) to[i] = from[i]; }
 PACKED(e4m3) PACKED(e5m2)
@@ -97,16 +76,6 @@ template <class T> struct complex {
 
 #define POS_INFINITY INFINITY
 #define NEG_INFINITY -INFINITY
-static long ceilDiv(long a, long b) { return (a + b - 1) / b; }
 #define CONVERT(name, To) template <class From> To __to_##name(From x) { return To(x); }
 CONVERT(bool, bool) CONVERT(int32, int) CONVERT(int64, long) CONVERT(float, float) CONVERT(double, double)
-template <class A, class B> auto min(A a, B b) { return min<decltype(a + b)>(a, b); }
-template <class A, class B> auto max(A a, B b) { return max<decltype(a + b)>(a, b); }
 template <class A, class B> auto where(bool condition, A a, B b) { return condition ? a : b; }
-template <class T> T relu(T x) { return x <= 0 ? 0 : x; }
-template <class T> T reciprocal(T x) { return 1 / x; }
-template <class T> T sigmoid(T x) { return 1 / (1 + exp(-x)); }
-template <class T> T silu(T x) { return x * sigmoid(x); }
-template <class T> T clamp(T x, double low, double high) { return min(max(x, T(low)), T(high)); }
-static float rsqrtf(float x) { return 1 / sqrtf(x); }
-static float lerp(float a, float b, float weight) { return a + weight * (b - a); }

@@ -2,7 +2,7 @@ from math import prod
 
 import pytest
 import torch
-from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, P, define, dense, meta, nv_dtype, ops, plan_of, run_python, summed
+from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, T, meta, plan_of, run_python, summed
 
 import tma_transpose as tt
 from tma_transpose.ir.problem import Operand, Problem, Program, Step
@@ -36,17 +36,17 @@ def test_the_count_rule_picks_the_side(n_inputs, n_outputs):
 
 def test_a_bias_and_a_scale_do_not_count():
     inputs = [meta(1024, 2048), meta(1, 2048), meta(1024, 1), meta()]
-    plan = plan_of(define(lambda x, a, b, c: P(ops.mul(ops.add(ops.add(x, a), b), c)), *inputs), inputs)
+    plan = plan_of(lambda x, a, b, c: T((x + a + b) * c), inputs)
     assert plan.params.is_output_smem_transpose is False
     assert by_tma(plan) == {"input 0": 128}
 
 
 def test_in_mixed_layouts_the_smaller_group_is_swizzled():
     x = meta(4096, 4096)
-    residual = plan_of(define(lambda x, y: dense(ops.add(P(x), y)), x, x), [x, x])
+    residual = plan_of(lambda x, y: T(x) + y, [x, meta(4096, 4096)])
     assert residual.params.is_output_smem_transpose is False
     assert [name for name, swizzle in by_tma(residual).items() if swizzle] == ["input 0"]
-    both = plan_of(define(lambda x: [q := ops.cast(x, nv_dtype(FP8)), P(q)], x), [x])
+    both = plan_of(lambda x: [q := x.to(FP8), T(q)], [x])
     assert both.params.is_output_smem_transpose is True
     assert [name for name, swizzle in by_tma(both).items() if swizzle] == ["output 1"]
 

@@ -6,19 +6,20 @@ from dataclasses import replace
 import pytest
 import torch
 from emulator import EmulatedLauncher, EmulatorFault
-from support import SETTINGS, P, define, plan_of
+from support import SETTINGS, T, plan_of
 
 
 def transposed(edit=None, change=lambda plan: plan, **params):
     x, out = torch.randn(72, 136), torch.zeros(136, 72)
-    EmulatedLauncher(change(plan_of(define(P, x), [x], **params)), edit=edit)([x.data_ptr(), out.data_ptr()])
+    EmulatedLauncher(change(plan_of(T, [x], **params)), edit=edit)([x.data_ptr(), out.data_ptr()])
     return torch.equal(out, x.T)
 
 
 def without(pattern):
     def edit(code):
         edited, count = re.subn(pattern, "", code)
-        assert count
+        if not count:
+            raise LookupError(pattern)  # not an AssertionError, which the tests expect of a broken kernel
         return edited
 
     return edit
@@ -27,7 +28,7 @@ def without(pattern):
 @pytest.mark.parametrize(
     ("params", "pattern"),
     [
-        (SETTINGS["FTF"], r"mbarrier::waitParity\(.*\);"),
+        (SETTINGS["FTF"], r"waitAt\(.*\);"),
         (SETTINGS["TFT"], r"__syncthreads\(\);"),
         ({"method": "runs", "use_tma_load": False}, r"waitForVectors\(\);"),
     ],
@@ -50,10 +51,10 @@ def test_a_tensor_map_with_the_wrong_swizzle_gives_wrong_values():
     [
         (
             SETTINGS["FTF"],
-            lambda code: code.replace("arriveExpectTX(barrier, ", "arriveExpectTX(barrier, 16 + "),
+            lambda code: code.replace("kBarrierOffset, kLoadedBytes", "kBarrierOffset, kLoadedBytes + 16"),
             "deadlock",
         ),
-        (SETTINGS["TTT"], without(r"fenceAsyncProxy\(\);"), "unfenced store"),
+        (SETTINGS["TTT"], without(r"fenceForBoxes\(\);"), "unfenced store"),
     ],
 )
 def test_protocol_faults_are_named(params, edit, fault):

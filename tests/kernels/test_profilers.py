@@ -9,20 +9,21 @@ from math import prod
 import pandas as pd
 import pytest
 from profiled import bank_calls, family_calls
-from support import ROOT, define, plan_of
+from support import ROOT, plan_of
 
 from tma_transpose.validators.bank_conflicts import access_costs
 
 WAVEFRONTS = "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_{}.sum"
+RENDERERS = pytest.mark.parametrize("renderer", ["ours", pytest.param("flag", marks=pytest.mark.nvfuser)])
 
 
 def plans(calls):
-    return [plan_of(define(body, *inputs), inputs, **params) for body, inputs, params in calls("meta")]
+    return [plan_of(body, inputs, **params) for body, inputs, params in calls("meta")]
 
 
-def watch(tool, program, **variables):
+def watch(tool, program, renderer, **variables):
     environment = os.environ | variables
-    command = [*tool, sys.executable, ROOT / "tests/profiled.py", program]
+    command = [*tool, sys.executable, ROOT / "tests/profiled.py", program, renderer]
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
@@ -40,10 +41,11 @@ def test_the_watched_programs_cover_every_family():
 
 @pytest.mark.gpu
 @pytest.mark.profiler
-def test_wavefronts_match_nsight_computes_counters():
+@RENDERERS
+def test_wavefronts_match_nsight_computes_counters(renderer):
     metrics = [WAVEFRONTS.format(op) for op in ("ld", "st")]
-    tool = ["ncu", "--clock-control=none", "--csv", "--page=raw", "--print-units=base", "-k", "tma_transpose"]
-    printed = watch([*tool, "--metrics", ",".join(metrics)], "banks")
+    tool = ["ncu", "--clock-control=none", "--csv", "--page=raw", "--print-units=base", "-k", "regex:^tma_transpose"]
+    printed = watch([*tool, "--metrics", ",".join(metrics)], "banks", renderer)
     table = pd.read_csv(io.StringIO(printed[printed.index('"ID"') :]), thousands=",", skiprows=[1])
     predicted = [
         [sum(c.wavefronts for c in access_costs(p.kernel) if c.is_write == w) * prod(p.grid) for w in (False, True)]
@@ -57,8 +59,9 @@ def test_wavefronts_match_nsight_computes_counters():
 @pytest.mark.gpu
 @pytest.mark.profiler
 @pytest.mark.parametrize("check", ["memcheck", "racecheck", "synccheck"])
-def test_compute_sanitizer_finds_nothing(check):
+@RENDERERS
+def test_compute_sanitizer_finds_nothing(check, renderer):
     tool = ["compute-sanitizer", "--tool", check, "--error-exitcode=9", "--kernel-name", "kns=tma_transpose"]
-    printed = watch(tool, "families", PYTORCH_NO_CUDA_MEMORY_CACHING="1")  # so each tensor has its own bounds
+    printed = watch(tool, "families", renderer, PYTORCH_NO_CUDA_MEMORY_CACHING="1")  # so each tensor has its own bounds
     assert f"launched {len(plans(family_calls))} kernels" in printed
     assert "SUMMARY: 0 " in printed

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import P, assert_identical, define, dense, meta, nv_dtype, ops
+from definitions import P, define, dense, nv_dtype, ops
+from support import assert_identical, meta
 
 import tma_transpose as tt
 from tma_transpose.errors import InputMismatch

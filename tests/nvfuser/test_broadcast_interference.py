@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import P, define, meta, ops, plan_of
+from definitions import P, define, ops
+from support import meta, plan_of
 
 import tma_transpose as tt
 from tma_transpose.nvfuser.native import nv, working_on

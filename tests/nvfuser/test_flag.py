@@ -5,7 +5,8 @@ import threading
 
 import pytest
 import torch
-from support import P, assert_identical, define, ops, run_python
+from definitions import P, define, ops
+from support import assert_identical, run_python
 
 import tma_transpose as tt
 from tma_transpose.nvfuser.native import nv
@@ -135,7 +136,7 @@ import sys, torch
 sys.path.insert(0, "tests")
 import tma_transpose as tt
 tt.install()
-from support import P, define, ops
+from definitions import P, define, ops
 from tma_transpose.runtime import driver
 x = torch.randn(256, 512, device="cuda")
 assert torch.equal(*define(P, x).execute([x]), x.T)

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import FP8, SETTINGS, P, assert_identical, define, dense, meta, nv_dtype, ops, plan_of, random_bits, summed
+from definitions import P, define, dense, nv_dtype, ops, summed
+from support import FP8, SETTINGS, assert_identical, meta, plan_of, random_bits
 
 import tma_transpose as tt
 from tma_transpose.nvfuser.native import nv

@@ -5,17 +5,19 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, P, define, meta, nv_dtype, ops, plan_of, summed
+from definitions import P, define, nv_dtype, ops, summed
+from support import CONFLICTED, FP8, ONE_OF_EACH_SIZE, SETTINGS, meta, plan_of
 
 import tma_transpose as tt
 from tma_transpose.nvfuser import edits
-from tma_transpose.nvfuser.lower import check_agreement, lower
-from tma_transpose.nvfuser.native import ir
+from tma_transpose.nvfuser.lower import check_agreement, lower, tile_source
+from tma_transpose.nvfuser.native import ir, working_on
+from tma_transpose.nvfuser.renderer import render
 from tma_transpose.nvfuser.schedule import schedule_fusion
+from tma_transpose.perf.candidates import upstream_params
 from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import read_workloads
 from tma_transpose.planning.gpu import KNOWN_GPUS
-from tma_transpose.runtime.binaries import source_of
 from tma_transpose.runtime.nvrtc import compile_source
 
 LOAD = r"cp\.async\.bulk\.tensor\.\dd\.shared::cluster\.global"
@@ -23,7 +25,7 @@ STORE = r"cp\.async\.bulk\.tensor\.\dd\.global\.shared::cta"
 
 
 def compiled(plan):
-    found = compile_source(source_of(plan.kernel).text, plan.gpu.architecture)
+    found = compile_source(render(plan.kernel, plan.gpu).text, plan.gpu.capability)
     assert (found.local_bytes, found.static_shared_bytes) == (0, 0)
     assert f".target {plan.gpu.architecture}" in found.ptx
     return found.ptx
@@ -50,15 +52,10 @@ def test_workloads_compile_with_no_spills_and_an_aligned_arena(workload, gpu):
     assert (".extern .shared .align 1024" in compiled(plan)) == bool(plan.kernel.buffers)
 
 
-def test_the_run_kernels_shifted_stores_stay_whole():
-    ptx = compiled(plan_of(define(P, x := meta(8191, 8193, dtype=torch.bfloat16)), [x], method="runs"))
-    assert set(re.findall(r"st\.global(?:\.cs)?\.(v4|[bu]\d+)", ptx)) in ({"v4", "u16"}, {"v4", "b16"})
-
-
 def test_indices_widen_for_large_tensors():
     small, large = (plan_of(*summed(1, 2, (size, size))) for size in (8192, 50000))
-    assert "typedef int nvfuser_index_t" in source_of(small.kernel).text
-    assert "typedef int64_t nvfuser_index_t" in source_of(large.kernel).text
+    assert "typedef int nvfuser_index_t" in tile_source(small.kernel).text
+    assert "typedef int64_t nvfuser_index_t" in tile_source(large.kernel).text
     assert re.search(LOAD, compiled(large))
 
 
@@ -68,7 +65,6 @@ def test_indices_widen_for_large_tensors():
     [
         (SETTINGS["FTT"], "cache_policy", LOAD),
         (SETTINGS["FTT"], "store_cache_policy", STORE),
-        ({"method": "runs", "use_tma_load": True}, "cache_policy", r"cp\.async\.bulk\.shared::cluster\.global"),
     ],
 )
 def test_cache_policy_reaches_every_kind_of_copy(params, field, copy, policy):
@@ -80,21 +76,21 @@ def test_cache_policy_reaches_every_kind_of_copy(params, field, copy, policy):
 
 
 def test_shared_barrier_issues_every_load_before_the_one_wait():
-    code = source_of(plan_of(*summed(3, 3), tile_size2=64).kernel).kernel
+    code = tile_source(plan_of(*summed(3, 3), tile_size2=64).kernel).kernel
     before, after = code.split("mbarrier::waitParity")
     assert before.count("cpAsyncBulkTensorTileG2S(") == 6 and "G2S" not in after
     assert code.count("arriveExpectTX") == 1
 
 
 def test_shared_barrier_fences_before_the_barrier_that_precedes_a_store():
-    code = source_of(plan_of(*summed(2, 1)).kernel).kernel
+    code = tile_source(plan_of(*summed(2, 1)).kernel).kernel
     assert re.search(r"fenceAsyncProxy\(\);\s+__syncthreads\(\);\s+if \(Hopper::electSync.*\n.*S2G", code)
 
 
 def test_a_read_before_its_wait_is_found():
     x = meta(1024, 1024)
     plan = plan_of(define(lambda x, y: [P(ops.add(x, y)), P(x)], x, x), [x, x])
-    code = source_of(plan.kernel).kernel
+    code = tile_source(plan.kernel).kernel
     assert not edits.reads_before_wait(code)
     assert edits.reads_before_wait(code.replace(edits.WAIT, ""))
     assert edits.reads_before_wait(code.replace(edits.WAIT, "") + edits.WAIT)
@@ -102,7 +98,7 @@ def test_a_read_before_its_wait_is_found():
 
 def test_planned_arena_gives_a_store_its_own_buffer():
     plan = plan_of(*summed(2, 1))
-    offsets = re.findall(r"\(array \+ (\d+)\)", source_of(plan.kernel).kernel)
+    offsets = re.findall(r"\(array \+ (\d+)\)", tile_source(plan.kernel).kernel)
     assert sorted(map(int, offsets)) == sorted(buffer.offset for buffer in plan.kernel.buffers)
     assert len(set(offsets)) == 4
 
@@ -110,20 +106,20 @@ def test_planned_arena_gives_a_store_its_own_buffer():
 def test_planned_arena_undoes_an_alias_between_dtypes():
     x = meta(1024, 1024, dtype=torch.bfloat16)
     plan = plan_of(define(lambda x: P(ops.cast(x, nv_dtype(torch.float16))), x), [x], **SETTINGS["FTT"])
-    assert "Alias" not in source_of(plan.kernel).kernel and re.search(STORE, compiled(plan))
+    assert "Alias" not in tile_source(plan.kernel).kernel and re.search(STORE, compiled(plan))
 
 
 def test_entry_point_and_barrier_runtime():
     plan = plan_of(*summed(1, 2))
     ptx = compiled(plan)
-    assert ".entry tma_transpose(" in ptx and f".maxntid {plan.kernel.threads}" in ptx
+    assert ".entry tma_transpose_nvfuser(" in ptx and f".maxntid {plan.kernel.threads}" in ptx
     assert "fence.mbarrier_init" in ptx
 
 
 def test_separate_registers():
     plan = plan_of(*summed(2, 2), method="registers")
     assert "Alias Allocation - register" in unedited(plan)
-    assert "auto&" not in source_of(plan.kernel).kernel
+    assert "auto&" not in tile_source(plan.kernel).kernel
 
 
 def test_separate_registers_of_another_dtype():
@@ -136,7 +132,7 @@ def test_float_clamp_and_packed_conversion():
     plan = plan_of(OPERATIONS["cast_both"].definition((1, 0), inputs), inputs)
     ptx = compiled(plan)
     assert ".f64" not in ptx
-    assert "pack_e4m3<" in source_of(plan.kernel).kernel and "cvt.rn.satfinite.e4m3x2.f32" in ptx
+    assert "pack_e4m3<" in tile_source(plan.kernel).kernel and "cvt.rn.satfinite.e4m3x2.f32" in ptx
     assert plan.problem.outputs[0].itemsize == FP8.itemsize
 
 
@@ -150,7 +146,8 @@ def test_float_clamp_and_packed_conversion():
         ("barrier_runtime", lambda kernel: edits.barrier_runtime("")),
         ("cache_policy", lambda kernel: edits.cache_policy("", "evict_last", "normal")),
         ("float_clamp", lambda kernel: edits.float_clamp("")),
-        ("packed_conversion", lambda kernel: edits.packed_conversion("", "*reinterpret_cast<Array<float, 4")),
+        ("packed_conversion", lambda kernel: edits.packed_conversion("", "__float2e4m3(*reinterpret_cast<Array")),
+        ("float_abs", lambda kernel: edits.float_abs("")),
     ],
 )
 def test_an_edit_that_does_not_match_raises(name, edit):
@@ -167,3 +164,39 @@ def test_a_plan_that_disagrees_with_the_lowered_kernel_is_refused(field):
     other = replace(kernel, **{field: getattr(kernel, field) * 2})
     with pytest.raises(tt.ValidationError, match="nvFuser and the plan disagree"):
         check_agreement(other, lower(scheduled, False), operands, buffers)
+
+
+def test_explain_reports_nvfusers_padding():
+    found = tt.explain(*summed(2, 2), tt.TransposeParams(is_output_smem_transpose=False))
+    assert found.shared_memory_waste_bytes > 0 and found.waste_costs_a_block is False
+    assert "would waste" in str(found) and found.kernel_name == "tma_transpose_nvfuser"
+
+
+def test_the_bank_validator_finds_at_least_what_nvfuser_finds():
+    cases = [(dtype, params) for dtype, params, _ in CONFLICTED]
+    cases += [(dtype, SETTINGS[name]) for dtype in ONE_OF_EACH_SIZE for name in ("FTF", "TTT")]
+    theirs = []
+    for dtype, params in cases:
+        plan = plan_of(define(P, x := meta(4096, 4096, dtype=dtype)), [x], **params)
+        with working_on(fusion := schedule_fusion(plan.kernel).fusion):
+            theirs.append(max((max(ways) for ways in ir.bank_conflicts(fusion)), default=1))
+        assert tt.validators.bank_conflict_ways(plan) >= theirs[-1], plan.params
+    assert max(theirs) > 1
+
+
+@pytest.mark.parametrize("workload", [w for w in read_workloads() if w.op != "copy"], ids=lambda w: w.name)
+def test_the_flag_and_fuse_get_one_plan(workload):
+    operation, inputs = OPERATIONS[workload.op], workload.inputs("meta")
+    ours, flagged = (
+        tt.explain(t, inputs) for t in (operation.function(workload.dims), operation.definition(workload.dims, inputs))
+    )
+    assert ours.params == flagged.params
+    assert (ours.kernel_name, flagged.kernel_name) == ("tma_transpose_tiles", "tma_transpose_nvfuser")
+
+
+@pytest.mark.parametrize(
+    "workload", [w for w in read_workloads() if w.group in ("aligned", "fused")], ids=lambda w: w.name
+)
+def test_the_upstream_baseline_has_a_plan_of_256_threads(workload):
+    fd = OPERATIONS[workload.op].definition(workload.dims, inputs := workload.inputs("meta"))
+    assert plan_of(fd, inputs, **upstream_params(fd, inputs).given()).kernel.threads == 256

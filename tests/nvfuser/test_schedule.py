@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, P, assert_identical, define, dense, nv_dtype, ops, random_bits
+from definitions import P, define, dense, nv_dtype, ops
+from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, assert_identical, random_bits
 
 import tma_transpose as tt
 from tma_transpose.ir.problem import Problem
@@ -163,3 +164,11 @@ def test_nvfusers_own_launcher_agrees(setting, launches):
         executor.compile(fusion, arguments)
         (theirs,) = executor.run(arguments)
     assert_identical(theirs, ours.as_strided(plan.problem.sizes, store))
+
+
+@pytest.mark.gpu
+def test_tune_times_the_flags_own_kernels(launches):
+    x = torch.randn(2048, 2048, device="cuda")
+    params = tt.tune(fd := define(P, x), [x])
+    assert "tma_transpose_nvfuser" in launches.names and "tma_transpose_tiles" not in launches.names
+    assert torch.equal(*tt.schedule(fd, [x], params)(x), x.T) and launches[-1].params == params

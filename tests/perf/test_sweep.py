@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support import ROOT, P, command, define
+from support import ROOT, T, command
 
 import tma_transpose as tt
 from tma_transpose.perf import sweep
@@ -26,11 +26,11 @@ def test_static_columns_and_the_reasons_of_illegal_points(tmp_path):
 def test_an_interrupted_sweep_keeps_its_rows_and_resumes(tmp_path, monkeypatch):
     line, real, batches = f"sweep {GRID} --gpu h100 --output {tmp_path / 's.csv'}", sweep.compile_plans, []
 
-    def interrupted(plans):
+    def interrupted(plans, renderer):
         batches.append(plans)
         if len(batches) == 2:
             raise KeyboardInterrupt
-        return real(plans)
+        return real(plans, renderer)
 
     monkeypatch.setattr(sweep, "BATCH", 4)
     monkeypatch.setattr(sweep, "compile_plans", interrupted)
@@ -49,6 +49,18 @@ def test_another_cards_file_and_a_strangers_file_are_left_alone(tmp_path):
         assert path.read_text() == content
 
 
+@pytest.mark.nvfuser
+def test_the_flags_rows_and_the_pytorch_calls_are_never_mixed(tmp_path):
+    line = "sweep --shape 512,512 --param tile_size1=64 --gpu h100 --output"
+    command(f"{line} {tmp_path / 'ours.csv'}")
+    command(f"{line} {tmp_path / 'flag.csv'} --flag")
+    assert [set(read_results(tmp_path / name)["nvfuser"]) == {"none"} for name in ("ours.csv", "flag.csv")] == [
+        True,
+        False,
+    ]
+    assert "cannot be compared" in command(f"{line} {tmp_path / 'ours.csv'} --flag", exit_code=1)
+
+
 def test_it_runs_as_a_script(tmp_path):
     arguments = ["--shape=512,512", "--param=tile_size1=64", "--gpu=h100"]
     subprocess.run([sys.executable, ROOT / "perf/parameter_sweep.py", *arguments], cwd=tmp_path, check=True)
@@ -56,7 +68,7 @@ def test_it_runs_as_a_script(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("extra", ["", "--consumer --op add_relu"])
+@pytest.mark.parametrize("extra", ["", "--consumer --op add_relu", pytest.param("--flag", marks=pytest.mark.nvfuser)])
 def test_a_timed_sweep(extra, tmp_path):
     printed = command(f"sweep {GRID} {extra} --output {tmp_path / 's.csv'}")
     assert "best point" in printed and read_results(tmp_path / "s.csv")["share_of_copy"].count() == 5
@@ -66,10 +78,10 @@ def test_a_timed_sweep(extra, tmp_path):
 @pytest.mark.gpu
 def test_tune_returns_parameters_to_paste(launches):
     x = torch.randn(4096, 4096, device="cuda")
-    before, fd = x.clone(), define(P, x)
-    pasted = eval(repr(tt.tune(fd, [x])), {"TransposeParams": tt.TransposeParams})
+    before = x.clone()
+    pasted = eval(repr(tt.tune(T, [x])), {"TransposeParams": tt.TransposeParams})
     assert len({plan.params for plan in launches}) > 10 and torch.equal(x, before)
-    assert torch.equal(*tt.schedule(fd, [x], pasted)(x), x.T) and launches[-1].params == pasted
+    assert torch.equal(tt.fuse(T, pasted, strict=True)(x), x.T) and launches[-1].params == pasted
 
 
 def test_tune_needs_a_gpu():

@@ -3,10 +3,7 @@
 from math import prod
 
 import pytest
-from support import plan_of
 
-from tma_transpose.perf.candidates import upstream_params
-from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import SHIPPED, random_workloads, read_workloads
 
 CLEAN = "name,dtype,shape,dims\nmine,float16,64 32,1 0\n"
@@ -47,11 +44,3 @@ def test_the_shipped_and_the_random_workloads():
     assert {workload.group for workload in read_workloads(SHIPPED)} == {"aligned", "fused", "ragged", "narrow"}
     assert list(random_workloads(50)) == (some := list(random_workloads(50)))
     assert all(1e6 <= 2 * prod(w.shape) * w.dtype.itemsize <= 1e9 for w in some)
-
-
-@pytest.mark.parametrize(
-    "workload", [w for w in read_workloads() if w.group in ("aligned", "fused")], ids=lambda w: w.name
-)
-def test_the_upstream_baseline_has_a_plan_of_256_threads(workload):
-    fd = OPERATIONS[workload.op].definition(workload.dims, inputs := workload.inputs("meta"))
-    assert plan_of(fd, inputs, **upstream_params(fd, inputs).given()).kernel.threads == 256

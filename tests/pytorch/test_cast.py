@@ -8,8 +8,8 @@ import tma_transpose as tt
 
 
 def reference(x, dtype, scale):
-    limit = torch.finfo(dtype).max if dtype.itemsize == 1 else torch.inf
-    cast = (x.float() * (1 if scale is None else scale)).clamp(-limit, limit).to(dtype)
+    limits = (torch.finfo(dtype).min, torch.finfo(dtype).max) if dtype.itemsize == 1 else (-torch.inf, torch.inf)
+    cast = (x.float() * (1 if scale is None else scale)).clamp(*limits).to(dtype)
     return cast, cast.mT.contiguous()
 
 
@@ -18,7 +18,9 @@ def check(x, dtype, scale, function=tt.cast_transpose):
         assert_identical(*pair)
 
 
-@pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [FP8, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e8m0fnu, torch.float16], ids=str
+)
 @pytest.mark.parametrize("scale", [None, 300.0, "cpu", (), (1,), (80, 1), (112,)], ids=str)
 def test_both_layouts_come_from_one_kernel(dtype, scale, device, launches):
     if isinstance(scale, tuple | str):
@@ -46,6 +48,8 @@ def test_opcheck_and_torch_compile(device, launches):
     [
         (torch.zeros(4), FP8, None, "2 or more dimensions"),
         (torch.zeros(4, 6), torch.int8, None, "to torch.int8"),
+        (torch.empty(4, 6, dtype=torch.float4_e2m1fn_x2), FP8, None, "got torch.float4_e2m1fn_x2"),
+        (torch.zeros(4, 6), torch.float4_e2m1fn_x2, None, "to torch.float4_e2m1fn_x2"),
         (torch.zeros(4, 6), FP8, torch.ones(4), "does not broadcast"),
         (torch.zeros(4, 6), FP8, torch.tensor(2), "floating-point tensor, not torch.int64"),
         (torch.zeros(4, 6), FP8, torch.ones(6, device="meta"), "scale is on meta"),

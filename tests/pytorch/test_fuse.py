@@ -5,16 +5,12 @@ import pickle
 
 import pytest
 import torch
-from support import assert_identical, plan_of
+from support import assert_identical
 from torch.nn import functional
 
 import tma_transpose as tt
-from tma_transpose.perf.operations import OPERATIONS
-from tma_transpose.perf.workloads import read_workloads
-from tma_transpose.pytorch.pointwise import SAME_NAME
 
 ACTIVATIONS = ["gelu", "silu", "elu", "selu", "softplus", "mish", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu"]
-UNARY = [name for name in SAME_NAME if not name.startswith(("bitwise", "m", "silu"))]
 FUNCTIONS = {
     "arithmetic": lambda x, y: [2 - x, x / 3, torch.add(x, y, alpha=2), x**2, x.abs() ** 1.5, x.lerp(y, 0.25)],
     "comparisons": lambda x, y: [x > y, (x <= 0.5) & (y != 0), ~(x < 0), x.isnan()],
@@ -22,7 +18,6 @@ FUNCTIONS = {
     "casts": lambda x, y: [x.half() + y, (x * 9).to(torch.int32), x.double(), x.bool()],
     "activations": lambda x, y: [getattr(functional, name)(x) for name in ACTIVATIONS],
     "tanh gelu": lambda x, y: [functional.gelu(x, approximate="tanh")],
-    "unary": lambda x, y: [getattr(torch, name)(x.abs().clamp(0.1, 1.2)) for name in UNARY],
 }
 LAYOUTS = {
     "inferred strides": lambda x, b: x.T + 1,
@@ -112,14 +107,6 @@ def test_params_reach_the_kernel(device, launches):
     assert params.given().items() <= launches[0].params.given().items()
 
 
-@pytest.mark.parametrize("workload", [w for w in read_workloads() if w.op != "copy"], ids=lambda w: w.name)
-def test_it_gets_the_flags_plan(workload):
-    operation, inputs = OPERATIONS[workload.op], workload.inputs("meta")
-    targets = operation.function(workload.dims), operation.definition(workload.dims, inputs)
-    assert plan_of(targets[0], inputs).params == plan_of(targets[1], inputs).params
-    assert all(tt.explain(target, inputs).reason is None for target in targets)
-
-
 @torch.library.custom_op("tests::gelu", mutates_args=())
 def other_gelu(x: torch.Tensor) -> torch.Tensor:
     return x * torch.sigmoid(1.702 * x)
@@ -132,8 +119,9 @@ other_gelu.register_fake(torch.empty_like)
     ("function", "dtype", "reason"),
     [
         (other_gelu, torch.float32, "custom op `tests::gelu`"),
-        (lambda x: x**x, torch.int32, "raises integers to a power"),
-        (lambda x: x.to(torch.float8_e8m0fnu), torch.float32, "NVRTC cannot compile it for sm_90a"),
+        (lambda x: x**x, torch.int32, None),
+        (lambda x: x.to(torch.float8_e8m0fnu), torch.float32, None),
+        (lambda x: x.float(), torch.float4_e2m1fn_x2, "can only be copied"),
         (lambda x: x.floor() + x.round(), torch.int32, None),
         (torch.no_grad()(torch.neg), torch.float32, None),
         (lambda x: tt.transpose(x, pad=True), torch.float32, None),

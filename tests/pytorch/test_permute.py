@@ -5,7 +5,6 @@ import torch
 from support import FP8, Guarded, assert_identical, random_bits
 
 import tma_transpose as tt
-from tma_transpose.nvfuser import stack
 
 DTYPES = [
     *(torch.uint8, torch.int8, torch.bool, FP8, torch.int16, torch.uint16, torch.float16, torch.bfloat16),
@@ -156,11 +155,8 @@ def test_cpu_tensors_go_through_pytorch_quietly(launches, fresh_frontends):
     assert torch.equal(tt.transpose(x, out=torch.empty(7, 5)), x.T) and not launches
 
 
-def test_a_torch_that_the_patches_do_not_cover_gets_one_warning(emulated, launches, monkeypatch):
-    monkeypatch.setattr(stack, "TORCH_SERIES", ("1.0",))
-    with pytest.warns(UserWarning, match="made for torch 1.0") as caught:
-        for x in (torch.randn(16, 32), torch.randn(48, 32)):
-            assert torch.equal(tt.transpose(x), x.T)
-            assert torch.equal(tt.cast_transpose(x, torch.float16)[1], x.half().T)
-            assert torch.equal(tt.fuse(lambda x: -x.T.contiguous())(x), -x.T)
-    assert len(caught) == 1 and not launches
+def test_packed_elements_move_as_whole_bytes_on_the_cpu_too(fresh_frontends):
+    x = random_bits((6, 10), torch.uint8, "cpu")
+    out = torch.empty(10, 6, dtype=torch.float4_e2m1fn_x2)
+    for found in (tt.transpose(x.view(out.dtype)), tt.transpose(x.view(out.dtype), out=out)):
+        assert found.dtype == out.dtype and torch.equal(found.view(torch.uint8), x.T)

@@ -6,11 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import P, assert_identical, define, ops, plan_of, summed
+from support import T, assert_identical, plan_of, summed
 
 import tma_transpose as tt
-from tma_transpose.nvfuser import scheduled
-from tma_transpose.pytorch import permute
+from tma_transpose.pytorch import fuse, permute
 from tma_transpose.runtime import driver, nvrtc
 from tma_transpose.runtime.binaries import binary_of
 
@@ -23,7 +22,30 @@ def plan(tmp_path, monkeypatch):
     return plan_of(*summed(2, 1))
 
 
-def test_a_warm_disk_cache_needs_no_nvrtc(plan, monkeypatch):
+@pytest.fixture(params=["fuse", pytest.param("flag", marks=pytest.mark.nvfuser)])
+def adding(request):
+    """`T(x + number)` through each front end. `forget` drops its plans."""
+
+    def call(x, number):
+        return flag(fd, x, number)[0] if request.param == "flag" else fused[0](x, number)
+
+    if request.param == "flag":
+        from definitions import P, define, ops
+
+        flag, fd = request.getfixturevalue("flag"), define(lambda x, k: P(ops.add(x, k)), torch.empty(8, 8), 1.0)
+    fused = [tt.fuse(lambda x, number: T(x + number), strict=True)]
+    call.forget = tt.uninstall if request.param == "flag" else fused.clear
+    return call
+
+
+def test_another_nvrtc_has_entries_of_its_own(plan, tmp_path, monkeypatch):
+    uncached_binary_of(plan.kernel, plan.gpu)
+    monkeypatch.setattr(nvrtc, "version", lambda: (12, 6))
+    uncached_binary_of(plan.kernel, plan.gpu)
+    assert len(list((tmp_path / "cache/kernels").iterdir())) == 2
+
+
+def test_a_warm_disk_cache_needs_no_compiling(plan, monkeypatch):
     first = uncached_binary_of(plan.kernel, plan.gpu)
     monkeypatch.delattr(nvrtc, "compile_source")
     assert uncached_binary_of(plan.kernel, plan.gpu) == first
@@ -74,13 +96,11 @@ def test_it_runs_on_the_tensors_device(launches):
 
 
 @pytest.mark.gpu
-def test_threads_share_one_definition(flag, launches):
-    fd = define(lambda x, k: P(ops.add(x, k)), torch.empty(256, 512), 1.0)
-
+def test_threads_share_one_kernel(adding, launches):
     def work(number):
         with torch.cuda.stream(torch.cuda.Stream()):
             x = torch.randn(256, 512, device="cuda")
-            return all(torch.equal(*flag(fd, x, float(k + number)), x.T + (k + number)) for k in range(25))
+            return all(torch.equal(adding(x, float(k + number)), x.T + (k + number)) for k in range(25))
 
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(work, range(8)))
@@ -88,39 +108,38 @@ def test_threads_share_one_definition(flag, launches):
 
 
 @pytest.mark.gpu
-def test_a_captured_graph_survives_the_eviction_of_its_plan(flag, launches):
+def test_a_captured_graph_survives_the_eviction_of_its_plan(adding, launches):
     x = torch.randn(256, 512, device="cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):  # the very first call, so planning and loading are captured too
-        (fused,), copied = flag(define(lambda x: P(ops.abs(x)), x), x), tt.transpose(x)
+        fused, copied = adding(x, 2.0), tt.transpose(x)
     assert len(launches) == 2
     launches.clear()
-    tt.uninstall()
+    adding.forget()
     for cached in (permute._planned, binary_of):
         cached.cache_clear()
     gc.collect()
     x.normal_()
     graph.replay()
-    assert_identical(fused, x.abs().T.contiguous())
+    assert_identical(fused, T(x + 2))
     assert_identical(copied, x.T.contiguous())
 
 
 @pytest.mark.gpu
-def test_ten_thousand_shapes_keep_memory_bounded(flag):
+def test_ten_thousand_shapes_keep_memory_bounded(adding):
     memory = torch.randn(4 * 1024 * 1024, device="cuda")
-    fd = define(lambda x: P(ops.neg(x)), memory.view(2048, -1))
     shapes = [(1024 + 8 * i, 1024 + 8 * j) for i in range(100) for j in range(100)]
 
     def run(some):
         for place, (m, n) in enumerate(some):
             x = memory[: m * n].view(m, n)
-            found = tt.transpose(x) if place % 4 else flag(fd, x)[0]
-        assert torch.equal(found.abs(), x.T.abs())
+            found = tt.transpose(x) if place % 4 else adding(x, 0.0)
+        assert torch.equal(found, x.T)
         del found
         gc.collect()
         return len(gc.get_objects()), torch.cuda.memory_allocated(), driver.load_function.cache_info().currsize
 
-    assert permute.REMEMBERED_SHAPES < 2000 * 3 // 4 and scheduled.REMEMBERED_SHAPES < 2000 // 4
+    assert permute.REMEMBERED_SHAPES < 2000 * 3 // 4 and fuse.REMEMBERED_ANALYSES < 2000 // 4
     objects, on_gpu, modules = run(shapes[:2000])
     later_objects, later_on_gpu, later_modules = run(shapes[2000:])
     assert later_objects - objects < 8000  # a plan that was kept would leave dozens for each shape

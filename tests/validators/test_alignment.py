@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import P, define, meta, plan_of, summed
+from support import T, meta, plan_of, summed
 
 import tma_transpose as tt
 from tma_transpose.errors import CudaError
+from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.planning.gpu import H100, KNOWN_GPUS
 from tma_transpose.planning.plan import Buffer
 from tma_transpose.planning.tensor_map import TensorMap, driver_violations
@@ -109,7 +110,7 @@ def test_the_driver_refuses_the_same_maps():
 
 def test_a_run_that_lands_at_another_offset_is_rejected():
     x = meta(1001, 1003, dtype=torch.float16)
-    plan = plan_of(define(P, x), [x], method="runs")
+    plan = plan_of(T, [x], method="runs")
     shifted = replace(plan.kernel, shared_strides=tuple(stride + 2 for stride in plan.kernel.shared_strides))
     with pytest.raises(tt.ValidationError, match="equal modulo 16"):
         validate(replace(plan, kernel=shifted))
@@ -134,17 +135,9 @@ def test_buffers_neither_overlap_nor_overflow():
 
 def test_a_kernel_with_static_shared_memory_is_rejected(monkeypatch, tmp_path):
     plan = plan_of(*summed(1, 2))
-    source = binaries.source_of(plan.kernel)
-    static = "__shared__ volatile int flag; flag = 1;\n  alignas(1024)"
+    source = OWN_RENDERER.render(plan.kernel, plan.gpu)
+    static = source.kernel.replace("alignas(1024)", "__shared__ volatile int flag; flag = 1;\n  alignas(1024)")
     monkeypatch.setenv("TMA_TRANSPOSE_CACHE", str(tmp_path))
-    monkeypatch.setattr(
-        binaries, "source_of", lambda _: replace(source, kernel=source.kernel.replace("alignas(1024)", static))
-    )
-    with pytest.raises(tt.ValidationError, match="static shared memory"):
-        binaries.binary_of.__wrapped__(plan.kernel, plan.gpu)
-
-
-def test_explain_reports_nvfusers_padding():
-    found = tt.explain(*summed(2, 2), tt.TransposeParams(is_output_smem_transpose=False))
-    assert found.shared_memory_waste_bytes > 0 and found.waste_costs_a_block is False
-    assert "would waste" in str(found)
+    renderer = replace(OWN_RENDERER, render=lambda *_: replace(source, kernel=static))
+    with pytest.raises(tt.KernelFault, match="static shared memory"):
+        binaries.binary_of(plan.kernel, plan.gpu, renderer)

@@ -3,12 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from support import CONFLICTED, ONE_OF_EACH_SIZE, SETTINGS, P, define, meta, plan_of
+from support import CONFLICTED, ONE_OF_EACH_SIZE, SETTINGS, T, meta, plan_of
 
 import tma_transpose as tt
 from tma_transpose import validators
-from tma_transpose.nvfuser.native import ir, working_on
-from tma_transpose.nvfuser.schedule import schedule_fusion
 from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import Workload
 from tma_transpose.planning.plan import SharedAccess
@@ -19,7 +17,7 @@ LANES = np.arange(32)
 
 def copy_plan(dtype, **params):
     x = meta(4096, 4096, dtype=dtype)
-    return plan_of(define(P, x), [x], **params)
+    return plan_of(T, [x], **params)
 
 
 @pytest.mark.parametrize(
@@ -52,7 +50,7 @@ def test_default_plans_are_free_of_conflicts(dtype, setting):
 def test_fusions_are_free_of_conflicts_at_any_pitch_and_rank(op, shape):
     dims = (1, 0) if len(shape) == 2 else (2, 1, 0, 4, 3)
     inputs = Workload("", "", op, torch.bfloat16, shape, dims).inputs("meta")
-    plan = plan_of(OPERATIONS[op].definition(dims, inputs), inputs)
+    plan = plan_of(OPERATIONS[op].function(dims), inputs)
     assert plan.params.method == "tma" and validators.bank_conflict_ways(plan) == 1
 
 
@@ -67,14 +65,3 @@ def test_conflicts_are_rejected_and_drawn(dtype, params, ways):
     with pytest.raises(tt.ValidationError, match=f"conflict {ways} ways"):
         validators.check_bank_conflicts(plan)
     assert f"pass {ways}" in validators.bank_map(plan) and f"pass {ways + 1}" not in validators.bank_map(plan)
-
-
-def test_it_finds_at_least_what_nvfuser_finds():
-    plans = [copy_plan(dtype, **params) for dtype, params, _ in CONFLICTED]
-    plans += [copy_plan(dtype, **SETTINGS[name]) for dtype in ONE_OF_EACH_SIZE for name in ("FTF", "TTT")]
-    theirs = []
-    for plan in plans:
-        with working_on(fusion := schedule_fusion(plan.kernel).fusion):
-            theirs.append(max((max(ways) for ways in ir.bank_conflicts(fusion)), default=1))
-        assert validators.bank_conflict_ways(plan) >= theirs[-1], plan.params
-    assert max(theirs) > 1

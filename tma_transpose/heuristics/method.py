@@ -9,6 +9,7 @@ from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, G
 from tma_transpose.planning.params import Method, TransposeParams
 from tma_transpose.planning.run_plan import runs_obstacle
 from tma_transpose.planning.sides import (
+    along_output,
     arranged,
     is_crossing,
     is_transpose,
@@ -57,7 +58,7 @@ def fastest_method(problem: Problem, gpu: Gpu, may_use_runs: bool) -> Method:
 
 def _refuse_tiny_matrices(problem: Problem) -> None:
     """Stock nvFuser asserts on an offset pointer, so those stay with us, however slow."""
-    tiled = arranged(problem, TransposeParams(method="registers"))
+    tiled = along_output(problem)
     matrix_bytes = problem.moved_bytes // prod(tiled.sizes[:-2])
     is_aligned = all(operand.alignment == VECTOR_BYTES for operand in problem.operands)
     if matrix_bytes < MIN_FUSED_MATRIX_BYTES and problem.moved_bytes >= RUNS_MIN_BYTES and is_aligned:
@@ -82,7 +83,7 @@ def _tma_beats_registers(problem: Problem, gpu: Gpu) -> bool:
 
 
 def _method_for_copy(problem: Problem, gpu: Gpu) -> Method:
-    tiled = arranged(problem, TransposeParams(method="registers"))
+    tiled = along_output(problem)
     source, target = tiled.operands
     if prod(tiled.sizes[-2:]) * source.itemsize < MIN_MATRIX_BYTES:
         return "runs"

@@ -68,7 +68,7 @@ def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpos
         tile_size2=candidates[tile][1],
         chunks_per_thread=chunks,
         whole_sectors=True,
-        cache_policy=load_policy(all_at_once=is_tiny) if params.use_tma_load else "normal",
+        cache_policy=load_policy(params, all_at_once=is_tiny),
         # One more than a tile kernel gets, to cover the gather.
         resident_blocks=resident_blocks(problem, gpu, problem.count_tiles(tile)) + 1 if is_capped else None,
     )
@@ -90,7 +90,7 @@ def _least_wasteful(problem: Problem, gpu: Gpu, tiles: list[tuple[int, ...]]) ->
 def _conflict_waste(gpu: Gpu, kernel: RunKernel) -> float:
     """Shared memory makes one pass a cycle. Past a share of that, the gather sets the pace and DRAM waits."""
     passes = sum(cost.wavefronts for cost in access_costs(kernel))
-    cycles = 2 * prod(kernel.tile) * kernel.itemsize * gpu.multiprocessors / gpu.bytes_per_second * CYCLES_PER_SECOND
+    cycles = 2 * prod(kernel.tile) * kernel.itemsize / gpu.bytes_per_sm_second * CYCLES_PER_SECOND
     return CONFLICT_COST * max(passes / cycles - FREE_GATHER_SHARE, 0)
 
 

@@ -1,4 +1,4 @@
-"""Sizes the tile of a kernel that nvFuser generates, and deals it to threads.
+"""Sizes the tile of a tile kernel, and deals it to threads.
 
 The figures are shares of copy speed on an H100, from the sweeps that docs/performance.md describes.
 """
@@ -26,11 +26,8 @@ THREADS = 256  # 128 are as fast on copies, and slower with arithmetic; 512 gain
 SMALL_THREADS = 128  # 16 blocks then fit on an SM, which takes a small tensor in one wave
 SWIZZLE_ROWS = 8  # after which its pattern repeats
 STREAMING_LANES = 16  # along the free side. They read 16 bytes each, which gains 1 to 2 points on a large tensor.
-# With any other operation a block computes for so long that a cap on blocks would leave the memory idle.
-CHEAP_OPS = {
-    *("load", "cast", "scalar", "cpu_scalar", "constant"),
-    *("add", "sub", "mul", "neg", "abs", "relu", "max", "min", "clamp", "where"),
-}
+# With a dearer operation a block computes for so long that a cap on blocks would leave the memory idle.
+MAX_CHEAP_COST = 2
 
 
 @dataclass(frozen=True)
@@ -51,6 +48,10 @@ class Operands:
     def narrowest_crossing(self) -> int:
         return self.narrowest_staged(self.crossing) or min(operand.itemsize for operand in self.crossing)
 
+    @property
+    def stages_free_side(self) -> bool:
+        return any(operand in self.staged for operand in self.free)
+
     def narrowest_staged(self, operands: list[Operand]) -> int:
         return min((operand.itemsize for operand in operands if operand in self.staged), default=0)
 
@@ -66,13 +67,14 @@ def choose_tiles(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpo
     crossing = [operand for operand in whole if is_crossing(operand)] or free
     operands = Operands(whole, staged, free, crossing, _fit_at_once(problem, gpu, staged))
     tile1, tile2 = _fitted(problem, gpu, params, operands, *_wanted_tile(problem, gpu, params, operands))
-    params = _deal_to_threads(problem, gpu, params, operands, tile1, tile2)
+    params = _special_sub_tile(problem, params, operands, tile1, tile2)
+    params = _deal_to_threads(problem, params, operands, tile1, tile2)
     # Blocks that follow the output are up to 5 points faster, unless another output lies the inputs' way.
     follows_input = params.is_output_smem_transpose and any(operand.is_output for operand in free)
     return params.filled(
         tile_order="input" if follows_input else "output",
         resident_blocks=_resident_blocks(problem, gpu, params, operands),
-        cache_policy=load_policy(all_at_once=operands.fit_at_once) if params.use_tma_load else "normal",
+        cache_policy=load_policy(params, all_at_once=operands.fit_at_once),
     )
 
 
@@ -102,12 +104,12 @@ def _wanted_tile(problem: Problem, gpu: Gpu, params: TransposeParams, operands: 
     if not _starts_on(problem.outputs, SECTOR_BYTES):
         return long_row, line  # each end of an output's row cuts a sector, so the rows are long
     # In shared memory, rows shorter than a line would share banks.
-    rows = max((LINE_BYTES if operands.narrowest_staged(operands.free) else OUTPUT_ROW_BYTES) // widest, MIN_ROWS)
+    rows = max((LINE_BYTES if operands.stages_free_side else OUTPUT_ROW_BYTES) // widest, MIN_ROWS)
     if operands.fit_at_once:
         return _one_wave(problem, gpu, [rows, line], growing=(1, 1))
     if operands.element_bytes(is_output=True) > operands.element_bytes(is_output=False):
         return long_row, INPUT_ROW_BYTES // narrowest  # stores are most of the traffic: 3 points
-    if not _starts_on(operands.crossing, LINE_BYTES) and not operands.narrowest_staged(operands.free):
+    if not _starts_on(operands.crossing, LINE_BYTES) and not operands.stages_free_side:
         return rows, 2 * INPUT_ROW_BYTES // narrowest  # both ends of a row share a line with other tiles: 1 point
     return max(rows, WIDE_ELEMENT_ROWS) if widest >= 4 else rows, INPUT_ROW_BYTES // narrowest
 
@@ -149,17 +151,23 @@ def _fitted(
     return tile1, tile2
 
 
-def _deal_to_threads(
-    problem: Problem, gpu: Gpu, params: TransposeParams, operands: Operands, tile1: int, tile2: int
+def _special_sub_tile(
+    problem: Problem, params: TransposeParams, operands: Operands, tile1: int, tile2: int
 ) -> TransposeParams:
-    is_open = not params.given().keys() & {"elements_per_chunk", "sub_tile_width", "chunks_per_thread"}
-    if is_open and _streams(problem, params, operands, tile1, tile2):
+    """Two cases that `_deal_to_threads` would serve worse. A caller who shapes the sub-tile gets neither."""
+    if params.given().keys() & {"elements_per_chunk", "sub_tile_width", "chunks_per_thread"}:
+        return params
+    if _streams(problem, params, operands, tile1, tile2):
         params = params.filled(lanes_along_free_side=STREAMING_LANES)
     # A full tensor map has no axis left to interleave rows, so lanes take neighbouring ones. Plain accesses of a single
     # element would cost more than the conflicts do.
     is_map_full = any(o in operands.staged and len(map_axes(o)) == MAX_MAP_RANK for o in operands.crossing)
-    if is_open and is_map_full and operands.narrowest_staged(operands.free):
-        params = params.filled(elements_per_chunk=1)
+    return params.filled(elements_per_chunk=1) if is_map_full and operands.stages_free_side else params
+
+
+def _deal_to_threads(
+    problem: Problem, params: TransposeParams, operands: Operands, tile1: int, tile2: int
+) -> TransposeParams:
     # Interleaved rows are free of bank conflicts when eight lanes lie along the free side, so they come before width.
     most = tile1 // (params.lanes_along_free_side or (SWIZZLE_ROWS if operands.staged else 1))
     chunk = params.elements_per_chunk or gcd(problem.sizes[-1], VECTOR_BYTES // operands.widest_free, tile1, most)
@@ -208,7 +216,7 @@ def _streams(problem: Problem, params: TransposeParams, operands: Operands, tile
 def _resident_blocks(problem: Problem, gpu: Gpu, params: TransposeParams, operands: Operands) -> int | None:
     """A block that waits for a TMA store, or for plain loads, has too little in flight to be capped."""
     is_staged = all(operand in operands.staged for operand in operands.whole if not operand.is_output)
-    is_cheap = all(step.op in CHEAP_OPS for step in problem.program.steps)
+    is_cheap = max(problem.program.costs, default=0) <= MAX_CHEAP_COST
     if not (params.use_tma_load and is_staged and is_cheap) or params.use_tma_store or operands.fit_at_once:
         return None
     given = params.given()

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tma_transpose.ir.dtypes import CARRIERS
 from tma_transpose.ir.expressions import TensorInfo
-from tma_transpose.ir.problem import CARRIERS, Operand, Problem, copy_problem
+from tma_transpose.ir.problem import Operand, Problem, copy_problem
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Analysis:
 
 
 def analyze_permute(source: TensorInfo, dims: Sequence[int], itemsize: int, result: Result) -> Analysis:
-    """Needs no nvFuser, and takes any dtype."""
+    """It takes any dtype."""
     strides = tuple(source.strides[dim] for dim in dims)
     load = Operand(False, 0, CARRIERS[itemsize], strides, source.alignment)
     store = Operand(True, 0, CARRIERS[itemsize], result.tensor.strides, result.tensor.alignment)

@@ -6,7 +6,9 @@ from math import prod
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir import views
-from tma_transpose.ir.problem import ITEMSIZES, Operand, Problem, Program, Scalar, Step, copy_problem
+from tma_transpose.ir.dtypes import ITEMSIZES
+from tma_transpose.ir.operations import operand_dtypes
+from tma_transpose.ir.problem import Operand, Problem, Program, Scalar, Step, copy_problem
 from tma_transpose.ir.views import Walk
 
 
@@ -51,9 +53,19 @@ class Expressions:
     def constant(self, number: complex, dtype: str) -> Value:
         return Value(self._add(_Node(Step("constant", dtype, (), repr(number)))))
 
-    def apply(self, op: str, code: int, sources: Sequence[Value], dtype: str, shape: tuple[int, ...]) -> Value:
-        nodes = tuple(self.expand(source, shape).node if source.shape else source.node for source in sources)
-        return Value(self._add(_Node(Step(op, dtype, nodes, code))), shape)
+    def dtype(self, value: Value) -> str:
+        return self._nodes[value.node].step.dtype
+
+    def cast(self, value: Value, dtype: str) -> Value:
+        if dtype == self.dtype(value):
+            return value
+        return Value(self._add(_Node(Step("cast", dtype, (value.node,)))), value.shape)
+
+    def apply(self, op: str, sources: Sequence[Value], dtype: str, shape: tuple[int, ...]) -> Value:
+        """`op` is in the table of operations, and `dtype` and `shape` are its result's."""
+        operand_dtypes(op, dtype, [self.dtype(source) for source in sources])
+        nodes = tuple(self.expand(source, shape).node for source in sources)
+        return Value(self._add(_Node(Step(op, dtype, nodes))), shape)
 
     def permute(self, value: Value, dims: Sequence[int]) -> Value:
         if list(dims) == sorted(dims):
@@ -62,9 +74,11 @@ class Expressions:
         return Value(node, tuple(value.shape[dim] for dim in dims))
 
     def expand(self, value: Value, shape: tuple[int, ...]) -> Value:
+        """As in PyTorch, missing axes are the leading ones."""
         if shape == value.shape:
             return value
-        return Value(self._viewed(value.node, lambda walk: views.expanded(walk, value.shape, shape)), shape)
+        padded = (1,) * (len(shape) - len(value.shape)) + value.shape
+        return Value(self._viewed(value.node, lambda walk: views.expanded(walk, padded, shape)), shape)
 
     def problem(self, outputs: Sequence[tuple[Value, TensorInfo]]) -> Problem:
         if len({prod(value.shape) for value, _ in outputs}) > 1:

@@ -4,18 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
+from tma_transpose.ir.dtypes import CARRIERS, ITEMSIZES
 from tma_transpose.ir.integers import ceil_div
+from tma_transpose.ir.operations import OPERATIONS
 
 MAX_ALIGNMENT = 16  # bytes; no access asks for more
-ITEMSIZES = {
-    **dict.fromkeys(("bool", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu"), 1),
-    **dict.fromkeys(("float16", "bfloat16"), 2),
-    **dict.fromkeys(("int32", "float32"), 4),
-    **dict.fromkeys(("int64", "uint64", "float64", "complex64"), 8),
-    "complex128": 16,
-}
-# A copy only moves bits, so all dtypes of one size share a kernel, those that nvFuser lacks too.
-CARRIERS = {1: "float8_e4m3fn", 2: "float16", 4: "int32", 8: "int64", 16: "complex128"}
+MAX_OPERANDS = 128  # with a tensor map each, their parameters stay inside the 32,764 bytes that a kernel may take
+MAX_OPERATIONS = 4096
 
 
 @dataclass(frozen=True)
@@ -61,10 +56,10 @@ class Operand:
 class Step:
     """One value of the arithmetic."""
 
-    op: str  # "load", "scalar", "cpu_scalar", "constant", or nvFuser's name for a pointwise operation
+    op: str  # "load", "scalar", "cpu_scalar", "constant", "cast", or a name in the table of operations
     dtype: str
     sources: tuple[int, ...] = ()  # earlier steps
-    # The operand of a load; the place of a scalar; the operation's code; or a constant's repr,
+    # The operand of a load; the place of a scalar; or a constant's repr,
     # which unlike the number tells 0.0 from -0.0 and equals itself for NaN.
     detail: int | str = 0
 
@@ -85,6 +80,10 @@ class Program:
     @property
     def is_copy(self) -> bool:
         return len(self.steps) == len(self.results) == 1
+
+    @property
+    def costs(self) -> list[int]:
+        return [OPERATIONS[step.op].cost for step in self.steps if step.op in OPERATIONS]
 
 
 @dataclass(frozen=True)
@@ -120,7 +119,7 @@ class Problem:
 
     @property
     def needs_wide_indices(self) -> bool:
-        """nvFuser's own threshold. It leaves a bit for the offsets of a partial tile, which pass the end."""
+        """The threshold leaves a bit for the offsets of a partial tile, which pass the end."""
         return any(span(self.sizes, operand.strides) >= 2**30 for operand in self.operands)
 
     def count_tiles(self, tile: Sequence[int]) -> int:

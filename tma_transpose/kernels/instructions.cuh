@@ -1,8 +1,27 @@
-// The instructions that copy_runs.cuh needs. The CACHE_ macros add an L2 policy to a bulk copy, or nothing.
+// Every instruction that C++ has no spelling for. The LOAD_ and STORE_ macros add an L2 policy to a copy, or nothing.
+#pragma once
 using uintptr_t = unsigned long long;
+
+// On sm_120 and sm_121 a load into .shared::cluster becomes a system call. Older assemblers know no other.
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+#define OWN_SHARED ".shared::cta"
+#else
+#define OWN_SHARED ".shared::cluster"
+#endif
+
+struct alignas(64) TensorMap {
+  char opaque[128];
+};
 
 __device__ inline unsigned sharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 __device__ inline const char* sharedPointer(unsigned address) { return (char*)__cvta_shared_to_generic(address); }
+
+// True in one thread of the block. Unlike a test of the thread's number, it lets TMA take its operands as uniform.
+__device__ inline bool isElected() {
+  unsigned elected;
+  asm volatile("{.reg .pred one; elect.sync _|one, ~0; selp.b32 %0, 1, 0, one;}" : "=r"(elected));
+  return elected && threadIdx.x < 32;
+}
 
 // The assembler makes this one predicated add, and tests seven bits of a mask at once. C++ gives three instructions.
 __device__ inline void addIfSet(unsigned& sum, int addend, unsigned mask, unsigned bit) {
@@ -10,36 +29,119 @@ __device__ inline void addIfSet(unsigned& sum, int addend, unsigned mask, unsign
       : "+r"(sum) : "r"(addend), "r"(mask), "r"(bit));
 }
 
-// It takes no L2 policy: with one, CUDA 13.0's assembler emits an instruction that an H100 rejects as illegal.
-__device__ inline void copyVector(char* to, const char* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(sharedAddress(to)), "l"(from) : "memory");
-}
+// Plain accesses
+
+template <class Word> __device__ inline Word loadShared(const char* from) { return *(const Word*)from; }
+template <class Word> __device__ inline void storeShared(char* to, Word word) { *(Word*)to = word; }
+template <class Word> __device__ inline Word loadGlobal(const void* from) { return *(const Word*)from; }
+template <class Word> __device__ inline void storeGlobal(void* to, Word word) { *(Word*)to = word; }
 
 // Left to itself, the compiler splits a store whose address it has rounded into four, which halves the speed.
-__device__ inline void storeVector(void* to, uint4 vector) {
-  asm volatile("st.global" STORE_HINT ".v4.b32 [%0], {%1, %2, %3, %4};"
-               ::"l"(to), "r"(vector.x), "r"(vector.y), "r"(vector.z), "r"(vector.w));
+__device__ inline void storeGlobal(void* to, uint4 word) {
+  asm volatile("st.global" PLAIN_STORE_HINT ".v4.b32 [%0], {%1, %2, %3, %4};"
+               ::"l"(to), "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w) : "memory");
 }
 
-__device__ inline void waitForVectors() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void storeGlobal(void* to, uint2 word) {
+  asm volatile("st.global" PLAIN_STORE_HINT ".v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(word.x), "r"(word.y) : "memory");
+}
+
+// Barriers
 
 __device__ inline void initBarrier(char* barrier, unsigned arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
                ::"r"(sharedAddress(barrier)), "r"(arrivals) : "memory");
 }
 
-__device__ inline void copyBulk(char* to, const char* from, unsigned bytes, char* barrier) {
-  asm volatile("{" CACHE_POLICY "mbarrier.expect_tx.shared.b64 [%3], %2;"
-               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes" CACHE_HINT
-               " [%0], [%1], %2, [%3]" CACHE_OPERAND ";}"
-               ::"r"(sharedAddress(to)), "l"(from), "r"(bytes), "r"(sharedAddress(barrier)) : "memory");
-}
-
 __device__ inline void arriveAt(char* barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(sharedAddress(barrier)) : "memory");
+}
+
+__device__ inline void arriveExpecting(char* barrier, unsigned bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(sharedAddress(barrier)), "r"(bytes) : "memory");
 }
 
 __device__ inline void waitAt(char* barrier) {
   asm volatile("{.reg .pred done; RETRY: mbarrier.try_wait.parity.shared.b64 done, [%0], 0; @!done bra RETRY;}"
                ::"r"(sharedAddress(barrier)) : "memory");
 }
+
+// Asynchronous copies
+
+// It takes no L2 policy: with one, CUDA 13.0's assembler emits an instruction that an H100 rejects as illegal.
+__device__ inline void copyVector(char* to, const char* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(sharedAddress(to)), "l"(from) : "memory");
+}
+
+__device__ inline void waitForVectors() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+__device__ inline void copyBulk(char* to, const char* from, unsigned bytes, char* barrier) {
+  asm volatile("{" LOAD_POLICY "mbarrier.expect_tx.shared.b64 [%3], %2;"
+               "cp.async.bulk" OWN_SHARED ".global.mbarrier::complete_tx::bytes" LOAD_HINT
+               " [%0], [%1], %2, [%3]" LOAD_OPERAND ";}"
+               ::"r"(sharedAddress(to)), "l"(from), "r"(bytes), "r"(sharedAddress(barrier)) : "memory");
+}
+
+#define FOR_MAP_RANKS(COPY) \
+  COPY(2, "%0, %1") COPY(3, "%0, %1, %2") COPY(4, "%0, %1, %2, %3") COPY(5, "%0, %1, %2, %3, %4")
+#define BOX_OPERANDS "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "l"(map), "r"(sharedAddress(box))
+
+template <int kAxes> __device__ inline void loadBox(char* box, const TensorMap* map, const int* at, char* barrier) {
+#define LOAD_BOX(rank, coordinates)                                                                                  \
+  if constexpr (kAxes == rank)                                                                                       \
+    asm volatile("{" LOAD_POLICY "cp.async.bulk.tensor." #rank "d" OWN_SHARED ".global.mbarrier::complete_tx::bytes" \
+                 LOAD_HINT " [%6], [%5, {" coordinates "}], [%7]" LOAD_OPERAND ";}"                                  \
+                 ::BOX_OPERANDS, "r"(sharedAddress(barrier)) : "memory");
+  FOR_MAP_RANKS(LOAD_BOX)
+}
+
+template <int kAxes> __device__ inline void storeBox(const char* box, const TensorMap* map, const int* at) {
+#define STORE_BOX(rank, coordinates)                                                                           \
+  if constexpr (kAxes == rank)                                                                                 \
+    asm volatile("{" STORE_POLICY "cp.async.bulk.tensor." #rank "d.global.shared::cta.bulk_group" STORE_HINT   \
+                 " [%5, {" coordinates "}], [%6]" STORE_OPERAND ";}" ::BOX_OPERANDS : "memory");
+  FOR_MAP_RANKS(STORE_BOX)
+}
+
+// Shows TMA what this thread has written to shared memory.
+__device__ inline void fenceForBoxes() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+__device__ inline void waitUntilBoxesAreRead() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// Arithmetic
+
+__device__ inline float maxOrNan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ inline float minOrNan(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__device__ inline float floatOfHalf(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ inline unsigned halvesOfE4M3s(unsigned short pair) {
+  unsigned halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
+  return halves;
+}
+
+// Two floats, rounded to nearest even, `low` in the low bits. The fp8 types saturate.
+#define PAIR_OF(name, Pair, constraint, format)                                           \
+  __device__ inline Pair name(float low, float high) {                                    \
+    Pair pair;                                                                            \
+    asm("cvt.rn." format ".f32 %0, %1, %2;" : constraint(pair) : "f"(high), "f"(low));    \
+    return pair;                                                                          \
+  }
+PAIR_OF(pairOfHalves, unsigned, "=r", "f16x2")
+PAIR_OF(pairOfBFloats, unsigned, "=r", "bf16x2")
+PAIR_OF(pairOfE4M3s, unsigned short, "=h", "satfinite.e4m3x2")
+PAIR_OF(pairOfE5M2s, unsigned short, "=h", "satfinite.e5m2x2")

@@ -1,8 +1,13 @@
 """A kernel's CUDA source, with what a launch has to know about it."""
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
-KERNEL_NAME = "tma_transpose"
+from tma_transpose.planning.gpu import Gpu
+from tma_transpose.planning.plan import Kernel
+
+HEADERS = Path(__file__).parent
 
 
 @dataclass(frozen=True)
@@ -14,7 +19,8 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Source:
-    prelude: str  # the device runtime
+    name: str  # of the entry point, as a profile shows it
+    prelude: str
     kernel: str
     epilogue: str
     parameters: tuple[Parameter, ...]
@@ -25,8 +31,29 @@ class Source:
         return self.prelude + self.kernel + self.epilogue
 
 
+@dataclass(frozen=True)
+class Renderer:
+    render: Callable[[Kernel, Gpu], Source]
+    folders: tuple[Path, ...]  # of the code that shapes its kernels, whose change retires the cached ones
+    options: tuple[str, ...] = ()  # for NVRTC
+
+
 def cache_hint(policy: str) -> tuple[str, str, str]:
     """PTX that gives a copy an L2 policy: what goes before it, its qualifier, and its last operand."""
     if policy == "normal":
         return "", "", ""
     return f".reg .b64 policy; createpolicy.fractional.L2::{policy}.b64 policy; ", ".L2::cache_hint", ", policy"
+
+
+def policy_macros(loads: str, stores: str = "normal", *, streams: bool) -> str:
+    """What instructions.cuh needs defined. With `streams`, plain stores are the first to leave L2."""
+    macros = {"PLAIN_STORE_HINT": ".cs" if streams else ""}
+    for way, policy in (("LOAD", loads), ("STORE", stores)):
+        macros |= zip((f"{way}_POLICY", f"{way}_HINT", f"{way}_OPERAND"), cache_hint(policy), strict=True)
+    return "".join(f'#define {name} "{text}"\n' for name, text in macros.items())
+
+
+def constants(wide_indices: bool, numbers: Mapping[str, int], lists: Mapping[str, Sequence[int]]) -> Iterator[str]:
+    yield f"using Index = {'long long' if wide_indices else 'int'};"
+    yield from (f"constexpr int k{name} = {int(value)};" for name, value in numbers.items())
+    yield from (f"#define {name} {{{', '.join(map(str, values))}}}" for name, values in lists.items())

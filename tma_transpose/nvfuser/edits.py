@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tma_transpose.errors import ValidationError
-from tma_transpose.kernels.source import KERNEL_NAME, cache_hint
+from tma_transpose.kernels.source import cache_hint
 from tma_transpose.planning.tile_kernel import TileKernel
 
+KERNEL_NAME = "tma_transpose_nvfuser"
 ARENA = "  const unsigned smem_offset = 0;\n"
 IN_ARENA = r"\(array \+ smem_offset \+ \d+(?:LL)?\);\n"
 ELECTED = "  if (Hopper::electSync(4294967295U) && threadIdx.x < 32) {\n"
@@ -111,13 +112,12 @@ def shared_barrier(code: str, kernel: TileKernel, buffers: Mapping[str, int]) ->
         return "".join(line for c in copies if c.way == way for line in _planned_boxes(c, kernel, buffers[c.buffer]))
 
     if loads := [copy.buffer for copy in copies if copy.way == "G2S"]:
-        total = sum(kernel.tile_bytes(kernel.moves[buffers[name]]) for name in loads)
         readers = [place for place, statement in enumerate(kept) if _reads(statement, loads)]
         kept.insert(readers[0], f"  __syncthreads();\n{WAIT}")
         kept.insert(
             sum("(array + " in statement for statement in kept),
             f"{ELECTED}    mbarrier::init(barrier, 1U);\n    mbarrier::fenceInit();\n"
-            f"    mbarrier::arriveExpectTX(barrier, {total}U);\n{issued('G2S')}  }}\n",
+            f"    mbarrier::arriveExpectTX(barrier, {kernel.loaded_bytes}U);\n{issued('G2S')}  }}\n",
         )
     if stores := issued("S2G"):
         kept.append(
@@ -154,11 +154,18 @@ def float_clamp(prelude: str) -> str:
     return _replace("float_clamp", prelude, doubled, "  return min(max(x, (float)minv), (float)maxv);\n")
 
 
+def float_abs(prelude: str) -> str:
+    """nvFuser's abs of 0.0 is -0.0."""
+    compared = "T abs(T a) {\n  return a > 0 ? a : -a;\n}"
+    exact = "".join(f"\ntemplate <> __device__ {T} abs({T} a) {{ return fabs(a); }}" for T in ("float", "double"))
+    return _replace("float_abs", prelude, compared, compared + exact)
+
+
 def packed_conversion(prelude: str, code: str) -> tuple[str, str]:
     """nvFuser converts floats to fp8 in pairs, then copies each byte alone. This keeps them in whole words."""
     vector = r"\*reinterpret_cast<Array<\w+, (\d+), \d+>\*>\((&T\d+\[.*\])\)"
     code, count = re.subn(rf"{vector}\n += __float2(e4m3|e5m2)\({vector}\);", r"pack_\3<\1>(\2, \5);", code)
-    if "reinterpret_cast<Array<float" in code:
+    if re.search(r"__float2(e4m3|e5m2)\(\*reinterpret_cast", code):
         raise ValidationError("the edit `packed_conversion` found a conversion that it cannot read")
     return prelude + "".join(PACK.replace("FORMAT", name) for name in ("e4m3", "e5m2") if count), code
 

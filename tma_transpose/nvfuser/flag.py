@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -10,13 +11,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from tma_transpose.errors import Unsupported
+from tma_transpose.errors import FaultWarning, KernelFault, Unsupported
 from tma_transpose.nvfuser.environment import OPTION, adopt_option
 from tma_transpose.nvfuser.native import nv
 from tma_transpose.nvfuser.options import compiler_options
 from tma_transpose.nvfuser.scheduled import ScheduledFusion
 from tma_transpose.nvfuser.stock import execute_stock
 from tma_transpose.runtime.call import Call
+from tma_transpose.runtime.torch_private import FakeTensorMode
 
 logger = logging.getLogger("tma_transpose")
 _is_enabled: ContextVar[bool] = ContextVar("tma_transpose", default=False)
@@ -66,9 +68,11 @@ def _execute(
             call, arguments = _prepare(fd, inputs, device, compiler_options(tuple(enable), tuple(_disable_options)))
         except Unsupported as refusal:
             logger.info("stock nvFuser runs this fusion: %s", refusal)
+        except KernelFault as fault:
+            warnings.warn(f"stock nvFuser runs this fusion: {fault}", FaultWarning, stacklevel=2)
         else:
             if save_repro_inputs:
-                mode = torch._subclasses.FakeTensorMode()
+                mode = FakeTensorMode()
                 fd.fake_inputs = [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in inputs]
             return call(arguments)
     keywords = {"device": device, "save_repro_inputs": save_repro_inputs, "_disable_options": list(_disable_options)}

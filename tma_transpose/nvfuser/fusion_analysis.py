@@ -19,10 +19,8 @@ Argument = TensorInfo | complex
 SCALAR_KINDS: dict[str, type] = {"bool": bool, "int": Integral, "uint": Integral, "complex": Complex}
 
 
-def analyze_fusion(
-    graph: Graph, arguments: Sequence[Argument], strides: Sequence[tuple[int, ...]] | None = None
-) -> Analysis:
-    """With no `strides` for the outputs, it stands in for stock `execute`: the same layouts, and transposes only."""
+def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
+    """It stands in for stock `execute`: the same layouts, and transposes only."""
     if len(arguments) != len(graph.inputs):
         raise InputMismatch(f"the fusion takes {len(graph.inputs)} inputs, and got {len(arguments)}")
     expressions, numbers = Expressions(), dict[str, Any]()
@@ -37,9 +35,7 @@ def analyze_fusion(
         values[operation.result] = _evaluate(expressions, operation, values, numbers)
 
     stored = [values[output.name] for output in graph.outputs]
-    layouts = strides or [
-        dense_strides(v.shape, o) for v, o in zip(stored, output_orders(graph, arguments), strict=True)
-    ]
+    layouts = [dense_strides(v.shape, o) for v, o in zip(stored, output_orders(graph, arguments), strict=True)]
     results = []
     for output, value, layout in zip(graph.outputs, stored, layouts, strict=True):
         tensor = TensorInfo(value.shape, layout, output.dtype)
@@ -47,13 +43,12 @@ def analyze_fusion(
             tensor = _overwritten(arguments[output.overwrites], value, output.dtype)
         results.append(Result(tensor, output.overwrites, output.is_returned))
     problem = expressions.problem([(value, result.tensor) for value, result in zip(stored, results, strict=True)])
-    if strides is None:
-        _refuse_views(problem, graph)
-        # Stock nvFuser races on any reordering in place, so those are ours even when the innermost axis stays.
-        in_place = [operand for operand in problem.outputs if results[operand.position].overwrites is not None]
-        reorders = any(i.is_tiled and i.axes_inside_out != o.axes_inside_out for i in problem.inputs for o in in_place)
-        if not is_transpose(problem) and not reorders:
-            raise Unsupported("it is not a transpose: all its tiled tensors have the same innermost axis")
+    _refuse_views(problem, graph)
+    # Stock nvFuser races on any reordering in place, so those are ours even when the innermost axis stays.
+    in_place = [operand for operand in problem.outputs if results[operand.position].overwrites is not None]
+    reorders = any(i.is_tiled and i.axes_inside_out != o.axes_inside_out for i in problem.inputs for o in in_place)
+    if not is_transpose(problem) and not reorders:
+        raise Unsupported("it is not a transpose: all its tiled tensors have the same innermost axis")
     return Analysis(problem, tuple(results))
 
 
@@ -102,8 +97,10 @@ def _evaluate(expressions: Expressions, op: Operation, values: dict[str, Value],
         raise Unsupported(f"it uses {missing[0]}, which is not computed from its inputs")
     sources = [values[name] for name in op.sources]
     value, shape = sources[0], sources[0].shape
+    if op.op == "cast":
+        return expressions.cast(value, op.dtype)
     if op.kind == "pointwise":
-        return expressions.apply(op.label, op.code, sources, op.dtype, _broadcast_shape(op, sources))
+        return expressions.apply(op.op, sources, op.dtype, _broadcast_shape(op, sources))
     if op.kind == "permute":
         return expressions.permute(value, op.detail)
     if op.kind == "broadcast":
@@ -127,7 +124,7 @@ def _broadcast_shape(op: Operation, sources: list[Value]) -> tuple[int, ...]:
     for source, stretchy in zip(sources, op.broadcastable, strict=True):
         for size, wanted, may_stretch in zip(source.shape, shape, stretchy, strict=False):
             if size != wanted and not (size == 1 and may_stretch):
-                raise InputMismatch(f"`{op.label}` gets shapes that do not match: {', '.join(map(str, shapes))}")
+                raise InputMismatch(f"`{op.op}` gets shapes that do not match: {', '.join(map(str, shapes))}")
     return shape
 
 

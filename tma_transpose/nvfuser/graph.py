@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 
 from tma_transpose.errors import Unsupported
+from tma_transpose.ir.problem import MAX_OPERANDS, MAX_OPERATIONS
 from tma_transpose.nvfuser.formulas import Formula, variables
 from tma_transpose.nvfuser.native import NVFUSER_DTYPES, Fusion, TensorView, Val, ir, nv, working_on
-
-MAX_OPERANDS = 128  # with a tensor map each, their parameters stay inside the 32,764 bytes that a kernel may take
-MAX_OPERATIONS = 4096  # nvFuser's lowering takes more than linear time
+from tma_transpose.nvfuser.opcodes import NAMES
 
 DTYPE_NAMES = {int(dtype.value): name for name, dtype in NVFUSER_DTYPES.items()} | {
     int(nv.DataType.Index.value): "int64"
@@ -37,8 +36,7 @@ class Operation:
     result: str
     dtype: str
     sources: tuple[str, ...]
-    label: str = ""
-    code: int = 0
+    op: str = ""  # "cast", or a name in the table of operations
     detail: tuple[Formula, ...] = ()  # dims, a flag for each axis, or sizes
     broadcastable: tuple[tuple[bool, ...], ...] = ()  # for each source, the axes that may stretch from size 1
 
@@ -145,13 +143,13 @@ def _read_operation(expression: Val) -> Operation:
     def view(kind: str, detail: tuple[Formula, ...]) -> Operation:
         return Operation(kind, ir.name(result), _dtype(result), (ir.name(sources[0]),), detail=detail)
 
-    if name in ("UnaryOp", "BinaryOp", "TernaryOp"):
-        if label in ("print", "bit_cast", "ref_cast"):
+    if name in NAMES:
+        if code not in NAMES[name]:
             raise Unsupported(f"it uses `{label}`")
         domains = (source.get_logical_domain() if source.is_tensor() else () for source in sources)
         stretchy = tuple(tuple(ir.is_broadcast(a) or ir.is_symbolic(a) for a in domain) for domain in domains)
         names = tuple(map(ir.name, sources))
-        return Operation("pointwise", ir.name(result), _dtype(result), names, label, code, broadcastable=stretchy)
+        return Operation("pointwise", ir.name(result), _dtype(result), names, NAMES[name][code], broadcastable=stretchy)
     if name == "LoadStoreOp":
         if label != "Set":
             raise Unsupported("it has a segment_set" if label == "SegmenterSet" else f"it has a copy of type {label}")

@@ -5,7 +5,7 @@ from typing import Any
 
 from tma_transpose.errors import Unsupported, ValidationError
 from tma_transpose.ir.integers import ceil_div
-from tma_transpose.kernels.source import KERNEL_NAME, Parameter, Source
+from tma_transpose.kernels.source import Parameter, Source
 from tma_transpose.nvfuser import edits
 from tma_transpose.nvfuser.axis_graph import axis_graph
 from tma_transpose.nvfuser.formulas import evaluate
@@ -27,7 +27,7 @@ def tile_source(kernel: TileKernel) -> Source:
 
     prelude, code, epilogue = lowered["source"].partition(lowered["kernel"])
     code = edits.separate_registers(edits.entry_point(code, kernel.threads))
-    prelude, code = edits.packed_conversion(edits.float_clamp(prelude), code)
+    prelude, code = edits.packed_conversion(edits.float_abs(edits.float_clamp(prelude)), code)
     if buffers:
         prelude = edits.cache_policy(edits.barrier_runtime(prelude), kernel.cache_policy, kernel.store_cache_policy)
         code = edits.shared_barrier(edits.planned_arena(code, kernel, buffers), kernel, buffers)
@@ -36,21 +36,20 @@ def tile_source(kernel: TileKernel) -> Source:
 
     places = operands | {ir.name(scalar): place for place, scalar in enumerate(scheduled.scalars)}
     parameters = (Parameter(p["kind"], places[p["name"]], tuple(p.get("order", ()))) for p in lowered["parameters"])
-    return Source(prelude, code, epilogue, tuple(parameters), _padding(lowered))
+    return Source(edits.KERNEL_NAME, prelude, code, epilogue, tuple(parameters), _padding(lowered))
 
 
 def lower(scheduled: Scheduled, wide_indices: bool) -> Lowered:
     with working_on(scheduled.fusion):
         try:
-            return dict(ir.lower(scheduled.fusion, KERNEL_NAME, wide_indices))
+            return dict(ir.lower(scheduled.fusion, edits.KERNEL_NAME, wide_indices))
         except RuntimeError as error:
             raise Unsupported(f"nvFuser cannot lower it: {' '.join(str(error).splitlines()[:2])}") from error
 
 
 def check_agreement(kernel: TileKernel, lowered: Lowered, operands: dict[str, int], buffers: dict[str, int]) -> None:
     """Evaluates nvFuser's formulas on a shape with partial tiles, whose sizes and strides all differ."""
-    rank = kernel.batch_rank + 2
-    tile = (*[1] * kernel.batch_rank, kernel.tile_swizzled, kernel.tile_free)
+    rank, tile = kernel.batch_rank + 2, kernel.tile
     sub_tile = (*[1] * kernel.batch_rank, kernel.width, kernel.chunk)
     sizes = [(7 + 4 * axis) * tile[axis] + sub_tile[axis] for axis in range(rank)]
     strides = [16 * prod(sizes) * place + 1 for place in reversed(range(rank))]

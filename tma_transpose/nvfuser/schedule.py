@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 from tma_transpose.ir.problem import Step
 from tma_transpose.nvfuser.native import NVFUSER_DTYPES, Fusion, TensorView, Val, ir, nv, working_on
+from tma_transpose.nvfuser.opcodes import CODES
 from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP
 from tma_transpose.planning.tile_kernel import Move, TileKernel
 
 GRID = (nv.ParallelType.grid_x, nv.ParallelType.grid_y, nv.ParallelType.grid_z)
-AHEAD_BYTES_PER_THREAD = 256  # 64 registers
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,10 @@ def schedule_fusion(kernel: TileKernel) -> Scheduled:
 
 
 def _is_loaded_ahead(kernel: TileKernel, tensor: TensorView) -> bool:
-    """Plain loads in a loop of their own are all in flight together, and with the TMA loads, if registers allow."""
-    plain = sum(move.itemsize for move in kernel.moves if not move.is_output and not move.by_tma)
+    """Such a load keeps a loop of its own."""
     source = tensor.definition().input(0)
     is_load = source.is_tensor() and source.definition() is None and not ir.is_cpu_scalar(source)
-    return is_load and plain * kernel.tile_free * kernel.tile_swizzled <= AHEAD_BYTES_PER_THREAD * kernel.threads
+    return is_load and kernel.loads_ahead
 
 
 def _define(kernel: TileKernel, scheduled: Scheduled) -> dict[str, Move]:
@@ -111,7 +110,7 @@ def _define_step(kernel: TileKernel, scheduled: Scheduled, step: Step, sources: 
         scheduled.scalars.append(nv.define_tensor([], [], dtype, is_cpu=True))
         scheduled.fusion.add_input(scheduled.scalars[-1])
         return nv.ops.broadcast(scheduled.scalars[-1], [True] * (kernel.batch_rank + 2))
-    return ir.apply_op(step.detail, sources, dtype)
+    return ir.apply_op(CODES[step.op], sources, dtype)
 
 
 def _declare_layout(kernel: TileKernel, tensor: TensorView, move: Move) -> None:

@@ -1,16 +1,18 @@
 """`schedule`: a FusionDefinition on our kernel, for whatever inputs it is called with."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from numbers import Number
 from typing import Any
 
 import torch
 
-from tma_transpose.errors import InputMismatch, Unsupported
+from tma_transpose.errors import InputMismatch, KernelFault, Unsupported
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.nvfuser.fusion_analysis import Argument, analyze_fusion
 from tma_transpose.nvfuser.graph import Graph, read_graph
+from tma_transpose.nvfuser.renderer import FLAG_RENDERER
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime.call import Call
@@ -40,7 +42,7 @@ class ScheduledFusion:
         """The call for these inputs, and what to pass it. Nothing has run yet."""
         arguments, key = self._read(inputs)
         call = self._calls(key, options)
-        if isinstance(call, Unsupported):
+        if isinstance(call, Exception):
             raise type(call)(*call.args)
         return call, arguments
 
@@ -70,11 +72,12 @@ class ScheduledFusion:
             raise InputMismatch(f"input {position} is overwritten, and is a lazily negated or conjugated view")
         return tensor.resolve_conj().resolve_neg()
 
-    def _plan_call(self, key: tuple[Any, ...], options: tuple[str, ...]) -> Call | Unsupported:
+    def _plan_call(self, key: tuple[Any, ...], options: tuple[str, ...]) -> Call | Exception:
         """A refusal is returned, so that it is remembered too."""
+        renderer = replace(FLAG_RENDERER, options=options)
         try:
-            return Call(analyze_fusion(self._graph, _described(key)), self._device(key), self._params, options)
-        except Unsupported as refusal:
+            return Call(analyze_fusion(self._graph, _described(key)), self._device(key), self._params, renderer)
+        except (Unsupported, KernelFault) as refusal:
             return type(refusal)(*refusal.args)  # without the traceback, which holds the caller's tensors
 
     def _device(self, key: tuple[Any, ...]) -> torch.device:

@@ -9,13 +9,14 @@ from rich.progress import track
 
 from tma_transpose.perf import options
 from tma_transpose.perf.bench import measure, prepare, shares
-from tma_transpose.perf.candidates import CANDIDATES, OURS
+from tma_transpose.perf.candidates import CANDIDATES, NEED_NVFUSER, OURS
 from tma_transpose.perf.overheads import measure_overheads
 from tma_transpose.perf.plots import plot_bench
 from tma_transpose.perf.tables import show, write_results
 from tma_transpose.perf.workloads import random_workloads
 
 PEERS = [name for name in CANDIDATES if name != OURS]
+DEFAULT_PEERS = [name for name in PEERS if name != "fuse"]
 
 
 def bench(
@@ -41,12 +42,14 @@ def bench(
             if path.exists():
                 raise ValueError(f"{path} exists already. Choose another --output, or move it.")
         card = options.current_gpu()
+        if wanted := [name for name in peer or PEERS if name in NEED_NVFUSER]:
+            options.say_if_left_out(", ".join(wanted))
         if overheads:
             show(measure_overheads(), f"Overheads on {card.name}")
             return
         rows: list[dict[str, Any]] = []
         for workload in track(chosen, "Timing", transient=True):
-            rows += measure(workload, prepare(workload, [OURS, *(peer or PEERS)]))
+            rows += measure(workload, prepare(workload, [OURS, *(peer or DEFAULT_PEERS)]))
             if output:
                 write_results(pd.DataFrame(rows), output)
         show(shares(pd.DataFrame(rows)), f"% of copy speed on {card.name}")

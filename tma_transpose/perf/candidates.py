@@ -11,6 +11,7 @@ from torch import Tensor
 import tma_transpose as tt
 from tma_transpose.errors import Unsupported
 from tma_transpose.explanation import choose_gpu
+from tma_transpose.nvfuser.stack import why_no_nvfuser
 from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import Workload
 from tma_transpose.planner import make_plan
@@ -18,28 +19,41 @@ from tma_transpose.targets import analyze_target
 
 Run = Callable[..., Sequence[Tensor]]
 OURS = "tma_transpose"
+NEED_NVFUSER = ("flag", "upstream", "nvfuser")
 
 
 def ours(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
-    """Through the flag. A copy that nvFuser cannot express, or that the flag leaves to it, goes through `permute`."""
-    tt.install()
-    try:
-        fd = _definition(workload, inputs)
-        tt.schedule(fd, inputs)  # raises where the flag would fall back
-    except Unsupported:
-        return fused(workload, inputs) or [lambda x: [tt.permute(x, workload.dims)]]
-    return [lambda *tensors: fd.execute(tensors, _enable_options=[OURS])]
+    """The PyTorch calls. Where they would fall back, this raises."""
+    make_plan(analyze_target(_function(workload), inputs)[0].problem, choose_gpu(None, inputs))
+    return fused(workload, inputs) or [lambda x: [tt.permute(x, workload.dims)]]
 
 
 def fused(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
     return [] if workload.op == "copy" else [tt.fuse(_function(workload), strict=True)]
 
 
-def upstream(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
-    with contextlib.suppress(Unsupported):
-        fd = _definition(workload, inputs)
-        return [tt.schedule(fd, inputs, upstream_params(fd, inputs))]
+def on_nvfuser(
+    build: Callable[[Any, Sequence[Tensor]], Run], workload: Workload, inputs: Sequence[Tensor]
+) -> list[Run]:
+    """None where nvFuser is missing, or does not take the workload."""
+    if why_no_nvfuser() is None:
+        with contextlib.suppress(Unsupported):
+            return [build(OPERATIONS[workload.op].definition(workload.dims, inputs), inputs)]
     return []
+
+
+def flagged(fd: Any, inputs: Sequence[Tensor]) -> Run:
+    tt.install()
+    tt.schedule(fd, inputs)  # raises where the flag would fall back
+    return lambda *tensors: fd.execute(tensors, _enable_options=[OURS])
+
+
+def stock(fd: Any, inputs: Sequence[Tensor]) -> Run:
+    return lambda *tensors: fd.execute(tensors)
+
+
+def upstream(fd: Any, inputs: Sequence[Tensor]) -> Run:
+    return tt.schedule(fd, inputs, upstream_params(fd, inputs))
 
 
 def upstream_params(fd: Any, inputs: Sequence[Tensor]) -> tt.TransposeParams:
@@ -50,13 +64,6 @@ def upstream_params(fd: Any, inputs: Sequence[Tensor]) -> tt.TransposeParams:
     plan = make_plan(analyze_target(fd, inputs)[0].problem, choose_gpu(None, inputs), tt.TransposeParams(**settings))
     chunks = 128 * settings["tile_size2"] // plan.params.given()["elements_per_chunk"] // 256
     return tt.TransposeParams(**settings, chunks_per_thread=chunks)
-
-
-def stock(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
-    with contextlib.suppress(Unsupported):
-        fd = _definition(workload, inputs)
-        return [lambda *tensors: fd.execute(tensors)]
-    return []
 
 
 def compiled(mode: str, workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
@@ -80,16 +87,13 @@ def _function(workload: Workload) -> Run:
     return OPERATIONS[workload.op].function(workload.dims)
 
 
-def _definition(workload: Workload, inputs: Sequence[Tensor]) -> Any:
-    return OPERATIONS[workload.op].definition(workload.dims, inputs)
-
-
 CANDIDATES: dict[str, Callable[[Workload, Sequence[Tensor]], list[Run]]] = {
     OURS: ours,
-    "fuse": fused,
-    "upstream": upstream,
+    "fuse": fused,  # on a workload with arithmetic, the same kernel as OURS
+    "flag": partial(on_nvfuser, flagged),
+    "upstream": partial(on_nvfuser, upstream),
     "eager": lambda workload, inputs: [_function(workload)],
-    "nvfuser": stock,
+    "nvfuser": partial(on_nvfuser, stock),
     "compile": partial(compiled, "default"),
     "max_autotune": partial(compiled, "max-autotune-no-cudagraphs"),
     "triton": triton_tma,

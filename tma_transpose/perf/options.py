@@ -9,7 +9,8 @@ from typing import Annotated
 import torch
 import typer
 
-from tma_transpose.errors import SetupError, Unsupported
+from tma_transpose.errors import KernelFault, SetupError, Unsupported
+from tma_transpose.nvfuser.stack import why_no_nvfuser
 from tma_transpose.perf.checking import WrongResult
 from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import SHIPPED, Workload, parse_workload, read_workloads
@@ -22,6 +23,7 @@ Dtypes = Annotated[list[str] | None, typer.Option(help="A torch dtype; bfloat16 
 Op = Annotated[str, typer.Option(help=f"One of {', '.join(OPERATIONS)}; copy by default.")]
 File = Annotated[Path | None, typer.Option(help="A CSV file of workloads. By default, the shipped ones.")]
 Only = Annotated[list[str] | None, typer.Option(help="Keep only this workload or group. Repeat it for more.")]
+Flag = Annotated[bool, typer.Option("--flag", help="Take the kernels of nvFuser's flag, not of the PyTorch calls.")]
 
 
 def choose_workloads(
@@ -45,11 +47,16 @@ def current_gpu() -> Gpu:
     return launch.gpu_of(torch.device("cuda", torch.cuda.current_device()))
 
 
+def say_if_left_out(what: str) -> None:
+    if reason := why_no_nvfuser():
+        typer.echo(f"Left out: {what}, because {reason}", err=True)
+
+
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     """A user's mistake gets its message, and no traceback."""
     try:
         yield
-    except (ValueError, OSError, Unsupported, SetupError, WrongResult) as error:
+    except (ValueError, OSError, Unsupported, SetupError, KernelFault, WrongResult) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(1) from error

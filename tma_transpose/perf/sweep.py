@@ -11,17 +11,19 @@ import pandas as pd
 from rich.progress import Progress
 
 from tma_transpose.errors import Unsupported
+from tma_transpose.kernels import OWN_RENDERER
+from tma_transpose.kernels.source import Renderer
 from tma_transpose.perf.bench import speed_columns
 from tma_transpose.perf.checking import check_outputs
 from tma_transpose.perf.operations import OPERATIONS
-from tma_transpose.perf.tables import provenance, read_results, write_results
+from tma_transpose.perf.tables import NO_NVFUSER, provenance, read_results, write_results
 from tma_transpose.perf.trials import Trials, compile_plans
 from tma_transpose.perf.workloads import Workload
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.params import CHOICES, TransposeParams
 from tma_transpose.planning.plan import Plan, arena_bytes
-from tma_transpose.targets import analyze_target
+from tma_transpose.targets import analyze_target, flag_renderer
 from tma_transpose.validators import bank_conflict_ways
 
 Point = Mapping[str, Any]  # the parameters that are set. The empty point is the heuristic's.
@@ -54,10 +56,20 @@ def _parse_value(name: str, text: str) -> Any:
 
 
 def run_sweep(
-    cases: Sequence[tuple[Workload, Sequence[Point]]], path: Path, gpu: Gpu, timed: bool, consumer: bool = False
+    cases: Sequence[tuple[Workload, Sequence[Point]]],
+    path: Path,
+    gpu: Gpu,
+    timed: bool,
+    consumer: bool = False,
+    flag: bool = False,
 ) -> pd.DataFrame:
-    """Rows that `path` has already are kept, and not measured again."""
-    facts = provenance(gpu.name) | {"timing": "none" if not timed else "with consumer" if consumer else "alone"}
+    """Rows that `path` has already are kept, and not measured again.
+
+    With `flag` the kernels are the flag's, not those of the PyTorch calls. A file of the flag's goes on with them.
+    """
+    flag = flag or (path.exists() and NO_NVFUSER not in set(read_results(path)["nvfuser"]))
+    renderer = flag_renderer() if flag else OWN_RENDERER
+    facts = provenance(gpu.name, flag) | {"timing": "none" if not timed else "with consumer" if consumer else "alone"}
     rows = _earlier_rows(path, facts)
     done = {tuple(row[column] for column in (*IDENTITY, "point")) for row in rows}
     with Progress(transient=True) as progress:
@@ -67,7 +79,7 @@ def run_sweep(
             pending = {label: p for p in points if (*identity, label := json.dumps(p, sort_keys=True)) not in done}
             done |= {(*identity, label) for label in pending}
             progress.update(task, description=workload.name, advance=len(points) - len(pending))
-            for batch in _sweep_workload(workload, pending, gpu, timed, consumer) if pending else ():
+            for batch in _sweep_workload(workload, pending, gpu, timed, consumer, renderer) if pending else ():
                 rows += [facts | workload.columns | row for row in batch]
                 write_results(pd.DataFrame(rows), path)
                 progress.advance(task, len(batch))
@@ -90,7 +102,7 @@ def _earlier_rows(path: Path, facts: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _sweep_workload(
-    workload: Workload, points: dict[str, Point], gpu: Gpu, timed: bool, consumer: bool
+    workload: Workload, points: dict[str, Point], gpu: Gpu, timed: bool, consumer: bool, renderer: Renderer
 ) -> Iterator[list[dict[str, Any]]]:
     inputs = workload.inputs("cuda" if timed else "meta")
     try:
@@ -99,7 +111,7 @@ def _sweep_workload(
         yield [_blank_row(label, point, 0) | {"reason": str(refusal)} for label, point in points.items()]
         return
     moved = analysis.problem.moved_bytes
-    if trials := Trials(analysis, arguments, consumer) if timed else None:
+    if trials := Trials(analysis, arguments, consumer, renderer) if timed else None:
         check_outputs("the heuristic", workload, inputs, trials.expected)
     labels = list(points)
     for start in range(0, len(labels), BATCH):
@@ -110,11 +122,7 @@ def _sweep_workload(
                 plans[label] = make_plan(analysis.problem, gpu, TransposeParams(**points[label]))
             except Unsupported as refusal:
                 row["reason"] = str(refusal)
-        for (label, plan), binary in zip(list(plans.items()), compile_plans(plans.values()), strict=True):
-            if isinstance(binary, Unsupported):
-                rows[label]["reason"] = str(binary)
-                del plans[label]
-                continue
+        for (label, plan), binary in zip(plans.items(), compile_plans(plans.values(), renderer), strict=True):
             static = plan.kernel.threads, arena_bytes(plan.kernel.buffers), bank_conflict_ways(plan)
             rows[label] |= dict(zip(STATIC, (*static, binary.registers, binary.local_bytes), strict=True))
             rows[label] |= asdict(plan.params)

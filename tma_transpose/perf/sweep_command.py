@@ -27,6 +27,7 @@ def sweep(
     output: Annotated[Path, typer.Option(help="The CSV file to write, or to resume.")] = Path("sweep.csv"),
     gpu: Annotated[str | None, typer.Option(help="Only plan and compile, for h100, h200 or gb200.")] = None,
     consumer: Annotated[bool, typer.Option(help="Time each kernel together with one that reads its output.")] = False,
+    flag: options.Flag = False,
 ) -> None:
     """Try every combination of parameter values. Without a GPU it gives the static columns."""
     with options.plain_errors():
@@ -37,7 +38,7 @@ def sweep(
             with contextlib.suppress(Unsupported):
                 card, timed = options.current_gpu(), True
         try:
-            table = run_sweep(cases, output, card, timed, consumer)
+            table = run_sweep(cases, output, card, timed, consumer, flag)
         except KeyboardInterrupt:
             typer.echo(f"Interrupted. The finished rows are in {output}, and the same command resumes.", err=True)
             raise typer.Exit(130) from None
@@ -49,3 +50,4 @@ def sweep(
             legal = table.loc[table["reason"].isna(), ["name", "point", *STATIC]].convert_dtypes()
             show(legal, f"Compiled for {card.name}, and not timed")
         typer.echo(f"Wrote {', '.join(map(str, [output, *plot_sweep(table, output)]))}")
+        options.say_if_left_out("the flag's kernels, which --flag sweeps")

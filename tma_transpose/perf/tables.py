@@ -9,15 +9,17 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from tma_transpose.nvfuser.stack import NVFUSER_VERSION
+from tma_transpose.nvfuser.stack import NVFUSER_VERSION, why_no_nvfuser
 
 FORMAT_VERSION = 1
+NO_NVFUSER = "none"  # in place of its version, where it had no part in a run
 TEXT_COLUMNS = ("gpu", "torch", "nvfuser", "tma_transpose", "name", "group", "shape", "dims")
 
 
-def provenance(gpu: str) -> dict[str, Any]:
+def provenance(gpu: str, with_nvfuser: bool = True) -> dict[str, Any]:
     own = next((found.version for found in metadata.distributions(name="tma-transpose")), "source")
-    versions = {"torch": str(torch.__version__), "nvfuser": NVFUSER_VERSION, "tma_transpose": own}
+    nvfuser = NVFUSER_VERSION if with_nvfuser and why_no_nvfuser() is None else NO_NVFUSER
+    versions = {"torch": str(torch.__version__), "nvfuser": nvfuser, "tma_transpose": own}
     return {"format_version": FORMAT_VERSION, "gpu": gpu, **versions}
 
 

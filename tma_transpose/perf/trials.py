@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tma_transpose.errors import Unsupported
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.ir.problem import span
+from tma_transpose.kernels import OWN_RENDERER
+from tma_transpose.kernels.source import Renderer
 from tma_transpose.perf.checking import WrongResult, same_bits
 from tma_transpose.perf.timing import Replay, copy_replays, set_count, time_replays
 from tma_transpose.planning.plan import Plan
@@ -20,22 +21,15 @@ from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.launch import Launcher
 
 
-def compile_plans(plans: Iterable[Plan]) -> list[Binary | Unsupported]:
+def compile_plans(plans: Iterable[Plan], renderer: Renderer = OWN_RENDERER) -> list[Binary]:
     """NVRTC, which takes most of the time, runs in parallel."""
-    keys = [(plan.kernel, plan.gpu) for plan in plans]
-
-    def attempt(key: tuple[Any, Any]) -> Binary | Unsupported:
-        try:
-            return binary_of(*key, ())
-        except Unsupported as refusal:
-            return refusal
-
+    keys = [(plan.kernel, plan.gpu, renderer) for plan in plans]
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
-        found = dict(zip(distinct := list(dict.fromkeys(keys)), pool.map(attempt, distinct), strict=True))
+        found = {key: pool.submit(binary_of, *key) for key in dict.fromkeys(keys)}
+        return [found[key].result() for key in keys]
     finally:
         pool.shutdown(cancel_futures=True)
-    return [found[key] for key in keys]
 
 
 class Trials:
@@ -44,8 +38,10 @@ class Trials:
     With `consumer`, a kernel that reads each output follows every launch, and is timed with it.
     """
 
-    def __init__(self, analysis: Analysis, arguments: Sequence[Any], consumer: bool = False) -> None:
-        problem = analysis.problem
+    def __init__(
+        self, analysis: Analysis, arguments: Sequence[Any], consumer: bool = False, renderer: Renderer = OWN_RENDERER
+    ) -> None:
+        problem, self._renderer = analysis.problem, renderer
         self._sources = [operand.position for operand in problem.inputs]
         self._device, self._consumer = arguments[self._sources[0]].device, consumer
         self._sets = []
@@ -57,9 +53,8 @@ class Trials:
             ]
             self._sets.append((inputs, outputs))
         self._copies = copy_replays(problem.moved_bytes)
-        self.expected = [
-            output.clone() for output in self._launch(Call(analysis, self._device).launcher, *self._sets[0])
-        ]
+        launcher = Call(analysis, self._device, renderer=renderer).launcher
+        self.expected = [output.clone() for output in self._launch(launcher, *self._sets[0])]
 
     def measure(self, plans: Sequence[Plan]) -> tuple[list[float], float]:
         """Seconds for each plan, and for a copy. Each must first give the same bits as the heuristic's plan."""
@@ -68,7 +63,7 @@ class Trials:
             _, outputs = self._sets[0]
             for output in outputs:
                 _memory(output, torch.uint8).fill_(0xFF)
-            replays[place] = Replay(partial(self._launch, Launcher(plan, self._device)), self._sets)
+            replays[place] = Replay(partial(self._launch, Launcher(plan, self._device, self._renderer)), self._sets)
             if not all(map(same_bits, outputs, self.expected)):
                 raise WrongResult(f"{plan.params} and the heuristic's parameters give different values")
         seconds, copy = time_replays(replays, self._copies)

@@ -12,7 +12,7 @@ from tma_transpose.planner import make_plan
 from tma_transpose.planning.params import CHOICES, TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime import launch
-from tma_transpose.targets import analyze_target
+from tma_transpose.targets import analyze_target, renderer_of
 
 MAX_ROUNDS = 4
 MIN_GAIN = 1.003  # less than this is noise
@@ -23,19 +23,19 @@ def tune(fd_or_fn: Any, inputs: Sequence[Any]) -> TransposeParams:
     """The fastest parameters found for these CUDA inputs, which it leaves unchanged. Paste the repr into `params=`."""
     analysis, arguments = analyze_target(fd_or_fn, inputs)
     device = arguments[analysis.problem.inputs[0].position].device
-    gpu = launch.gpu_of(device)
+    gpu, renderer = launch.gpu_of(device), renderer_of(fd_or_fn)
     settings: dict[str, Any] = {}
     best = make_plan(analysis.problem, gpu)
     with torch.cuda.device(device):
-        trials = Trials(analysis, arguments)
+        trials = Trials(analysis, arguments, renderer=renderer)
         for _ in range(MAX_ROUNDS):
             found = {best.params: (settings, best)}
             for changed in neighbours(settings, best):
                 with contextlib.suppress(Unsupported):
                     plan = make_plan(analysis.problem, gpu, TransposeParams(**changed))
                     found.setdefault(plan.params, (changed, plan))
-            compiled = zip(found.values(), compile_plans(plan for _, plan in found.values()), strict=True)
-            points = [point for point, binary in compiled if not isinstance(binary, Unsupported)]
+            points = list(found.values())
+            compile_plans((plan for _, plan in points), renderer)
             seconds, _ = trials.measure([plan for _, plan in points])
             if seconds[0] < min(seconds) * MIN_GAIN:
                 break

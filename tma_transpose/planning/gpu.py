@@ -20,7 +20,7 @@ class Gpu:
     name: str
     capability: tuple[int, int]
     multiprocessors: int
-    bytes_per_second: float  # its memory's peak
+    bytes_per_second: float  # its memory's peak; 0 where the card does not say
     l2_bytes: int
     shared_bytes_per_sm: int = 228 * 1024
     threads_per_sm: int = 2048
@@ -34,6 +34,16 @@ class Gpu:
         return "sm_{}{}a".format(*self.capability)
 
     @property
+    def bytes_per_sm_second(self) -> float:
+        """One SM's share of the memory's peak. An H100's stands in where that is unknown."""
+        return self.bytes_per_second / self.multiprocessors or H100.bytes_per_sm_second
+
+    @property
+    def blocks_per_sm(self) -> int:
+        """32 on cards with 2,048 threads an SM, and 24 on sm_120 and sm_121, which have 1,536."""
+        return self.threads_per_sm // (2 * WARP)
+
+    @property
     def shared_bytes_per_block(self) -> int:
         return self.shared_bytes_per_sm - RESERVED_SHARED_BYTES
 
@@ -41,7 +51,7 @@ class Gpu:
         """How many blocks fit on an SM. Shared memory is granted by 128 bytes, and registers by 8 a thread."""
         by_shared = self.shared_bytes_per_sm // (round_up(shared_bytes, 128) + RESERVED_SHARED_BYTES)
         by_registers = 64 * 1024 // (round_up(registers, 8) * threads)
-        return min(by_shared, by_registers, self.threads_per_sm // threads, 32)
+        return min(by_shared, by_registers, self.threads_per_sm // threads, self.blocks_per_sm)
 
     def shared_bytes_to_admit(self, blocks: int) -> int:
         """The request that lets `blocks` blocks share an SM, and no more."""

@@ -1,4 +1,4 @@
-"""The hand-written kernel for plain copies whose rows TMA cannot address, or which are too short to tile.
+"""The kernel for plain copies whose rows TMA cannot address, or which are too short to tile.
 
 A block's tile spans any number of axes. It enters shared memory as runs of contiguous bytes, each
 widened to 16-byte bounds, and leaves as aligned 16-byte vectors gathered element by element.

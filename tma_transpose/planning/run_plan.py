@@ -10,7 +10,7 @@ from tma_transpose.planning.gpu import MAX_GRID, MAX_THREADS_PER_BLOCK, SECTOR_B
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_kernel import RunKernel
-from tma_transpose.planning.sides import arranged, tma_obstacle
+from tma_transpose.planning.sides import along_output, tma_obstacle
 
 
 def runs_obstacle(problem: Problem) -> str | None:
@@ -61,7 +61,7 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
             f"chunks_per_thread={params.chunks_per_thread} needs {threads} threads for a tile of {tile}, "
             f"and a block holds {MAX_THREADS_PER_BLOCK}. Raise it, or use a smaller tile."
         )
-    tiled = arranged(problem, TransposeParams(method="registers"))
+    tiled = along_output(problem)
     notes = tuple(filter(None, (tma_obstacle(tiled, operand, gpu) for operand in tiled.operands)))
     kernel = replace(
         kernel,
@@ -80,9 +80,9 @@ def lay_out(problem: Problem, tile: tuple[int, ...], granule: int) -> RunKernel:
     """A tile's runs and its place in shared memory, with nothing yet about the launch."""
     source, target = problem.operands
     store_rank = run_rank(problem, target, tile)
-    run_alignment = gcd(target.alignment, _run_pitch(problem, target, tile, store_rank))
-    shift_step = max(run_alignment // source.itemsize, 1)
-    if starts_aligned(problem, target, tile, store_rank, granule):
+    pitch = _run_pitch(problem, target, tile, store_rank)
+    shift_step = max(gcd(target.alignment, pitch) // source.itemsize, 1)
+    if target.alignment == VECTOR_BYTES and pitch % granule == 0:
         granule = 0
     kernel = RunKernel(
         itemsize=source.itemsize,

@@ -54,6 +54,11 @@ def arranged(problem: Problem, params: TransposeParams) -> Problem:
     return problem.reordered([*(a for a in range(len(problem.sizes)) if a not in (swizzled, free)), swizzled, free])
 
 
+def along_output(problem: Problem) -> Problem:
+    """Arranged with the first output's innermost axis as the free one, whatever the method will be."""
+    return arranged(problem, TransposeParams(method="registers"))
+
+
 def is_crossing(operand: Operand) -> bool:
     """Whether an operand of an arranged problem lies along the swizzled axis."""
     swizzled, free = operand.strides[-2:]

@@ -1,14 +1,17 @@
-"""The kernel that nvFuser generates: a 2-D tile for each block, and a sub-tile in each thread's registers."""
+"""The kernel that carries a program: a 2-D tile for each block, and a sub-tile in each thread's registers."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from tma_transpose.ir.dtypes import ITEMSIZES
 from tma_transpose.ir.integers import round_up
-from tma_transpose.ir.problem import ITEMSIZES, Program
+from tma_transpose.ir.problem import Program
 from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP
 from tma_transpose.planning.plan import BARRIER_BYTES, Buffer, SharedAccess, arena_bytes
+
+AHEAD_BYTES_PER_THREAD = 256  # 64 registers
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,26 @@ class TileKernel:
     def lanes_swizzled(self) -> int:
         return WARP // self.lanes_free
 
+    @property
+    def tile(self) -> tuple[int, ...]:
+        return *[1] * self.batch_rank, self.tile_swizzled, self.tile_free
+
+    @property
+    def steps(self) -> int:
+        """How many sub-tiles each thread takes."""
+        return self.tile_free * self.tile_swizzled // (self.chunk * self.width * self.threads)
+
+    @property
+    def loads_ahead(self) -> bool:
+        """Whether registers allow all plain loads to be in flight together, and with the TMA loads."""
+        plain = sum(self.tile_bytes(move) for move in self.moves if not move.is_output and not move.by_tma)
+        return plain <= AHEAD_BYTES_PER_THREAD * self.threads
+
+    @property
+    def loaded_bytes(self) -> int:
+        """What TMA brings in, and the barrier waits for."""
+        return sum(self.tile_bytes(move) for move in self.moves if not move.is_output and move.by_tma)
+
     def row_bytes(self, move: Move) -> int:
         """The width of a TMA box. A crossing tile wider than a swizzle is cut into several."""
         if move.is_crossing:
@@ -89,7 +112,7 @@ class TileKernel:
     def shared_accesses(self) -> Iterator[SharedAccess]:
         # Sub-tiles are dealt to lanes, then to warps and loop iterations, the free axis first each time.
         warps_free = self.tile_free // (self.chunk * self.lanes_free)
-        warps = np.arange(self.tile_free * self.tile_swizzled // (self.chunk * self.width * WARP))
+        warps = np.arange(self.steps * self.threads // WARP)
         warp, down, across, lane = np.ix_(warps, range(self.width), range(self.chunk), range(WARP))
         chunk_index = warp % warps_free * self.lanes_free + lane % self.lanes_free
         swizzled = (warp // warps_free * self.lanes_swizzled + lane // self.lanes_free) * self.width + down

@@ -111,7 +111,7 @@ def _spanning_outputs(problem: Problem, moves: list[Move]) -> tuple[Move, ...]:
 
 
 def _check_sub_tile(problem: Problem, chunk: int, width: int) -> None:
-    # nvFuser tests only one end of a vector against the bounds, so a sub-tile must not straddle them.
+    # A kernel tests only one corner of a sub-tile against the bounds, so it must not straddle them.
     for name, value, size in zip(
         ("sub_tile_width", "elements_per_chunk"), (width, chunk), problem.sizes[-2:], strict=True
     ):

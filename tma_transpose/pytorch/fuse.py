@@ -5,25 +5,24 @@ import sys
 import threading
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from tma_transpose.errors import InvalidParams, SetupError, Unsupported
+from tma_transpose.errors import FaultWarning, InvalidParams, KernelFault, SetupError, Unsupported
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.planning.params import TransposeParams
-from tma_transpose.pytorch.portable import has_kernels, is_observed
-from tma_transpose.pytorch.recipe import Recipe
+from tma_transpose.pytorch.portable import has_kernels
 from tma_transpose.pytorch.tracing import Memo, NoKernels, Trace
 from tma_transpose.pytorch.translation import Translation
 from tma_transpose.runtime.call import Call
-from tma_transpose.runtime.signature import dtype_name
+from tma_transpose.runtime.torch_private import is_observed, storage_identity, tree_flatten, tree_unflatten
 
 REMEMBERED_TORCH_CALLS = 2048
-REMEMBERED_RECIPES = 256
+REMEMBERED_ANALYSES = 256
+REFUSALS = (Unsupported, SetupError, KernelFault)
 
 
 @dataclass(frozen=True)
@@ -31,13 +30,12 @@ class Outcome:
     """Where a call's results come from. Each is a view of a traced input, or of what the kernel writes."""
 
     translation: Translation | None  # None when nothing is computed
-    dtypes: list[torch.dtype]  # of the kernel's outputs
     sources: list[tuple[bool, int, Tensor | None]]  # is an input; which; the fake view to take of it, if any
 
     def analyze(self) -> Analysis:
         if self.translation is None:
             raise Unsupported("its results are views of its inputs, and need no kernel")
-        return _analyze(self.translation.recipe, self.dtypes)
+        return self.translation.analysis
 
     def arguments(self, inputs: Sequence[Tensor]) -> list[Any]:
         assert self.translation is not None
@@ -50,7 +48,7 @@ class Fused:
         self.fn, self.params, self._strict = fn, params, strict
         self._local = threading.local()  # a memo for each thread, since a fake mode has state
         self._causes: set[str] = set()
-        self._calls = functools.lru_cache(REMEMBERED_RECIPES)(self._plan_call)
+        self._calls = functools.lru_cache(REMEMBERED_ANALYSES)(self._plan_call)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -68,12 +66,13 @@ class Fused:
             return self._run(args, kwargs)
         except NoKernels:
             pass
-        except (Unsupported, SetupError) as refusal:
+        except REFUSALS as refusal:
             if self._strict or isinstance(refusal, InvalidParams):
                 raise
             if (cause := str(refusal)) not in self._causes:
                 self._causes.add(cause)
-                warnings.warn(f"{getattr(self.fn, '__name__', 'the function')} runs eagerly: {cause}", stacklevel=2)
+                kind = FaultWarning if isinstance(refusal, KernelFault) else UserWarning
+                warnings.warn(f"{getattr(self.fn, '__name__', 'the function')} runs eagerly: {cause}", kind, 2)
         return self.fn(*args, **kwargs)
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -87,9 +86,9 @@ class Fused:
         if (key := ("results", *map(id, fakes))) not in memo.results:
             outcome = find_outcome(memo, fakes)
             found = outcome.translation
-            memo.results[key] = outcome, found and self._calls(found.recipe.key, tuple(outcome.dtypes), found.device)
+            memo.results[key] = outcome, found and self._calls(found.analysis, found.device)
         outcome, call = memo.results[key]
-        if isinstance(call, Unsupported):
+        if isinstance(call, REFUSALS):
             raise type(call)(*call.args)
         outputs = call(outcome.arguments(trace.inputs)) if call else []
         real = {}
@@ -99,10 +98,11 @@ class Fused:
         leaves = [real.get(id(leaf), leaf) for leaf in leaves]
         return leaves[0] if structure is None else tree_unflatten(leaves, structure)
 
-    def _plan_call(self, key: Any, dtypes: Sequence[torch.dtype], device: torch.device) -> Call | Unsupported:
+    def _plan_call(self, analysis: Analysis, device: torch.device) -> Call | Exception:
+        """A refusal is returned, so that it is remembered too."""
         try:
-            return Call(_analyze(Recipe(*map(list, key)), dtypes), device, self.params)
-        except Unsupported as refusal:
+            return Call(analysis, device, self.params)
+        except REFUSALS as refusal:
             return type(refusal)(*refusal.args)
 
 
@@ -129,15 +129,15 @@ def analyze_function(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Ana
 def find_outcome(memo: Memo, fakes: list[Tensor]) -> Outcome:
     """Results that share memory in eager mode share it here too."""
     inputs = [node for node in memo.nodes.values() if node.op is None]
-    bases = {node.tensor.untyped_storage()._cdata: (True, node.position, node.tensor) for node in inputs}
+    bases = {storage_identity(node.tensor): (True, node.position, node.tensor) for node in inputs}
     computed, sources = list[Tensor](), []
     for fake in fakes:
-        if (storage := fake.untyped_storage()._cdata) not in bases:
+        if (storage := storage_identity(fake)) not in bases:
             bases[storage] = False, len(computed), fake
             computed.append(fake)
         is_input, place, base = bases[storage]
         sources.append((is_input, place, None if base is fake else fake))
-    return Outcome(Translation(memo.nodes, computed) if computed else None, [x.dtype for x in computed], sources)
+    return Outcome(Translation(memo.nodes, computed) if computed else None, sources)
 
 
 def _traced_results(memo: Memo, leaves: list[Any]) -> list[Tensor]:
@@ -145,11 +145,3 @@ def _traced_results(memo: Memo, leaves: list[Any]) -> list[Tensor]:
         if not isinstance(leaf, Tensor | int | float | str | None):
             raise Unsupported(f"it returns a {type(leaf).__name__}; return tensors, or tuples, lists or dicts of them")
     return [leaf for leaf in leaves if id(leaf) in memo.nodes]
-
-
-def _analyze(recipe: Recipe, dtypes: Sequence[torch.dtype]) -> Analysis:
-    """A plain copy is analysed in a dtype that stands in for all of its size."""
-    analysis = recipe.analyze()
-    pairs = zip(analysis.results, dtypes, strict=True)
-    results = (replace(result, tensor=replace(result.tensor, dtype=dtype_name(dtype))) for result, dtype in pairs)
-    return replace(analysis, results=tuple(results))

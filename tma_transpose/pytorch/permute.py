@@ -7,18 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, strided
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 from torch.compiler import is_compiling
 
 from tma_transpose.ir.analysis import Result, analyze_permute
 from tma_transpose.ir.expressions import TensorInfo
 from tma_transpose.ir.problem import overlaps_itself
 from tma_transpose.planning.gpu import VECTOR_BYTES
-from tma_transpose.pytorch.portable import call_or_none, is_dtensor, is_observed, is_transformed
+from tma_transpose.pytorch.portable import call_or_none, is_dtensor
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, info_of, is_lazy, signature
+from tma_transpose.runtime.torch_private import current_device, empty_strided_cuda, is_observed, is_transformed
 
 REMEMBERED_SHAPES = 1024
+INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 CHANNELS_LAST = {(torch.channels_last, 4): (0, 2, 3, 1), (torch.channels_last_3d, 5): (0, 2, 3, 4, 1)}
 
 
@@ -78,13 +79,20 @@ def _is_bare(x: Tensor) -> bool:
 def _copy(x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:
     address = x.data_ptr()  # `signature` is spelt out, to keep the host time under an eager call's
     if (call := _planned((x.shape, x.stride(), x.dtype, x.device, address & 15), dims, pad, None)) is None:
-        return _new_output(x, _checked_dims(dims, x.dim()), pad).copy_(x.permute(dims))
+        return _copy_in_torch(_new_output(x, _checked_dims(dims, x.dim()), pad), x.permute(dims))
     sizes, strides, dtype = call.layouts[0]
-    if x.is_cuda and call.device.index == torch._C._cuda_getDevice():
-        out: Tensor = _empty_strided_cuda(sizes, strides, dtype)  # as torch.compile does, past the dispatcher
+    if x.is_cuda and call.device.index == current_device():
+        out: Tensor = empty_strided_cuda(sizes, strides, dtype)  # as torch.compile does, past the dispatcher
     else:
         out = x.new_empty_strided(sizes, strides)
     call.launcher((address, out.data_ptr()))
+    return out
+
+
+def _copy_in_torch(out: Tensor, x: Tensor) -> Tensor:
+    """As integers, since PyTorch has no copy for packed dtypes such as float4_e2m1fn_x2."""
+    bits = INTEGERS.get(x.itemsize, x.dtype)
+    out.view(bits).copy_(x.view(bits))
     return out
 
 
@@ -171,7 +179,7 @@ def _permute_out_op(x: Tensor, dims: Sequence[int], out: Tensor) -> None:
     if out.numel() and overlaps_itself(out.shape, out.stride()):
         raise ValueError(f"out has strides {out.stride()}, under which its elements may share memory")
     if (call := _planned(signature(x), tuple(dims), False, signature(out))) is None:
-        out.copy_(_copy(x, tuple(dims), False))  # they may overlap
+        _copy_in_torch(out, _copy(x, tuple(dims), False))  # they may overlap
     else:
         call([x, out])
 

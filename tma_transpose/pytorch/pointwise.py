@@ -1,97 +1,150 @@
-"""ATen's pointwise operations, spelt in nvFuser's."""
+"""ATen's pointwise operations, spelt in those of our table as eager's GPU kernels compute them."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
+
+import torch
 
 from tma_transpose.errors import Unsupported
 
-# Each formula takes `f(op, *operands)`, which applies one of nvFuser's ops, then ATen's own arguments.
-Formula = Callable[..., Any]
+
+class Arithmetic(Protocol):
+    """Applies an operation of the table to traced values and Python numbers. "narrow" rounds to `dtype`."""
+
+    dtype: torch.dtype  # of the operands
+
+    def __call__(self, op: str, *operands: Any) -> Any: ...
+
+
+Spelling = Callable[..., Any]  # takes an Arithmetic, then ATen's own arguments
 
 SAME_NAME = (
-    *("neg", "abs", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
-    *("sin", "cos", "tan", "tanh", "erf", "floor", "ceil", "trunc", "relu", "sigmoid", "silu"),
-    *("mul", "maximum", "minimum", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
+    *("neg", "abs", "sign", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2"),
+    *("erf", "erfc", "erfinv", "lgamma", "floor", "ceil", "round", "trunc", "frac", "relu", "sigmoid", "silu"),
+    *("mul", "fmod", "remainder", "gcd", "fmax", "fmin", "lerp", "where", "threshold"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
 )
-COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf")
+TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isposinf", "isneginf", "signbit")
 LOGICAL = ("logical_and", "logical_or", "logical_not")
+RENAMED = {
+    **{"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min", "floor_divide": "floor_div"},
+    **{"__lshift__": "lshift", "bitwise_left_shift": "lshift", "__rshift__": "rshift", "bitwise_right_shift": "rshift"},
+    "logical_xor": "bitwise_xor",
+}
+# A last bit of their input can change much of their result. So does it for any result that is an integer or a bool.
+STEP_FUNCTIONS = (
+    *("floor", "ceil", "round", "trunc", "frac", "sign"),
+    *("fmod", "remainder", "floor_divide", "threshold", "nan_to_num"),
+)
+# Eager rounds a Python number to the tensor's dtype for these. Elsewhere it stays a float32.
+ROUND_NUMBERS = (*TESTS, "fmod", "remainder", "pow", "threshold", "nan_to_num", "masked_fill")
+CONDITIONS = {"where": 0, "masked_fill": 1}  # the argument that stays a bool
 
 
-def _plain(op: str) -> Formula:
+def _plain(op: str) -> Spelling:
     return lambda f, *operands: f(op, *operands)
 
 
-def _scaled(f: Formula, value: Any, factor: float) -> Any:
+def _is_number(operand: Any) -> bool:
+    return isinstance(operand, int | float | complex)
+
+
+def _scaled(f: Arithmetic, value: Any, factor: complex) -> Any:
     return value if factor == 1 else f("mul", value, factor)
 
 
-def _div(f: Formula, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-    if rounding_mode is not None:
-        raise Unsupported(f"it divides with rounding_mode={rounding_mode!r}")
-    return f("div", a, b)
+def _add(f: Arithmetic, a: Any, b: Any, alpha: complex = 1) -> Any:
+    """Even a complex product with 1 can change the sign of a zero, and so the side of a branch cut."""
+    if alpha in (1, -1) and not f.dtype.is_complex:
+        return f("add" if alpha == 1 else "sub", a, b)
+    return f("fma", b, alpha, a)
 
 
-def _pow(f: Formula, base: Any, exponent: Any) -> Any:
-    if isinstance(exponent, int | float):
-        if exponent in (2, 3):
-            square = f("mul", base, base)
-            return square if exponent == 2 else f("mul", square, base)
-        if op := {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}.get(exponent):
-            return f(op, base)
-    return f("pow", base, exponent)
+def _div(f: Arithmetic, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "floor":
+        return f("floor_div", a, b)
+    if not (f.dtype.is_floating_point or f.dtype.is_complex):
+        return f("div", a, b)
+    if _is_number(b):
+        quotient = f("mul", a, torch.tensor(b, dtype=torch.cdouble if b.imag else torch.double).reciprocal().item())
+    else:
+        quotient = f("div", a, b)
+    return f("trunc", f("narrow", quotient)) if rounding_mode else quotient
 
 
-def _clamp(f: Formula, x: Any, min: Any = None, max: Any = None) -> Any:
-    x = x if min is None else f("maximum", x, min)
-    return x if max is None else f("minimum", x, max)
+def _pow(f: Arithmetic, base: Any, exponent: Any) -> Any:
+    if not _is_number(exponent):
+        return f("pow", base, exponent)
+    if not (f.dtype.is_floating_point or f.dtype.is_complex) and exponent < 0:
+        raise Unsupported("it raises integers to a negative power")
+    if exponent == 0:
+        return f("where", f("isnan", base), 1, 1)  # a result has to depend on a tensor
+    if exponent in (1, 2, 3, -2):
+        square = f("mul", base, base)
+        return {1: base, 2: square, 3: f("mul", square, base)}.get(exponent) or f("reciprocal", square)
+    special = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}.get(exponent)
+    return f(special, base) if special else f("pow", base, exponent)
 
 
-def _gelu(f: Formula, x: Any, approximate: str = "none") -> Any:
+def _clamp(f: Arithmetic, x: Any, min: Any = None, max: Any = None) -> Any:
+    x = x if min is None else f("max", x, min)
+    return x if max is None else f("min", x, max)
+
+
+def _nan_to_num(f: Arithmetic, x: Any, nan: Any = None, posinf: Any = None, neginf: Any = None) -> Any:
+    if not (f.dtype.is_floating_point or f.dtype.is_complex):
+        return x
+    given, limits = (nan, posinf, neginf), torch.finfo(f.dtype)
+    return f("nan_to_num", x, *(b if a is None else a for a, b in zip(given, (0, limits.max, limits.min), strict=True)))
+
+
+def _addcmul(f: Arithmetic, a: Any, b: Any, c: Any, value: complex = 1) -> Any:
+    return f("fma", b, c, a) if value == 1 else f("fma", f("mul", b, c), value, a)
+
+
+def _gelu(f: Arithmetic, x: Any, approximate: str = "none") -> Any:
     if approximate == "tanh":
-        inner = f("add", x, f("mul", _pow(f, x, 3), 0.044715))
-        curve = f("tanh", f("mul", inner, math.sqrt(2 / math.pi)))
+        curve = f("tanh", f("mul", f("fma", _pow(f, x, 3), 0.044715, x), math.sqrt(2 / math.pi)))
     else:
         curve = f("erf", f("mul", x, math.sqrt(0.5)))
-    return f("mul", f("mul", x, 0.5), f("add", curve, 1.0))
+    return f("mul", f("mul", x, 0.5), f("add", curve, 1))
 
 
-def _hardsigmoid(f: Formula, x: Any) -> Any:
-    return f("mul", _clamp(f, f("add", x, 3.0), 0.0, 6.0), 1 / 6)
+def _ramp(f: Arithmetic, x: Any) -> Any:
+    return _clamp(f, f("add", x, 3), 0, 6)
 
 
-def _softplus(f: Formula, x: Any, beta: float = 1, threshold: float = 20) -> Any:
+def _softplus(f: Arithmetic, x: Any, beta: float = 1, threshold: float = 20) -> Any:
     scaled = _scaled(f, x, beta)
-    return f("where", f("gt", scaled, threshold), x, f("div", f("log1p", f("exp", scaled)), beta))
+    curve = f("log1p", f("exp", scaled))
+    return f("where", f("gt", scaled, threshold), x, curve if beta == 1 else f("div", curve, beta))
 
 
-def _elu(f: Formula, x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+def _elu(f: Arithmetic, x: Any, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
     below = _scaled(f, f("expm1", _scaled(f, x, input_scale)), alpha * scale)
-    return f("where", f("gt", x, 0.0), _scaled(f, x, scale), below)
+    return f("where", f("gt", x, 0), _scaled(f, x, scale), below)
 
 
-FORMULAS: dict[str, Formula] = {
-    **{op: _plain(op) for op in (*SAME_NAME, *COMPARISONS, *LOGICAL)},
-    "add": lambda f, a, b, alpha=1: f("add", a, _scaled(f, b, alpha)),
-    "sub": lambda f, a, b, alpha=1: f("sub", a, _scaled(f, b, alpha)),
-    "rsub": lambda f, a, b, alpha=1: f("sub", b, _scaled(f, a, alpha)),
+SPELLINGS: dict[str, Spelling] = {
+    **{op: _plain(op) for op in (*SAME_NAME, *TESTS, *LOGICAL)},
+    **{name: _plain(op) for name, op in RENAMED.items()},
+    "add": _add,
+    "sub": lambda f, a, b, alpha=1: _add(f, a, b, -alpha),
+    "rsub": lambda f, a, b, alpha=1: _add(f, b, a, -alpha),
     "div": _div,
     "pow": _pow,
-    "addcmul": lambda f, a, b, c, value=1: f("add", a, _scaled(f, f("mul", b, c), value)),
-    "lerp": _plain("lerp"),
-    "round": lambda f, x, decimals=0: f("round", x),
-    "where": _plain("where"),
+    "addcmul": _addcmul,
     "masked_fill": lambda f, x, mask, value: f("where", mask, value, x),
+    "nan_to_num": _nan_to_num,
     "clamp": _clamp,
-    "clamp_min": _clamp,
-    "clamp_max": lambda f, x, max: _clamp(f, x, None, max),
     "hardtanh": lambda f, x, low=-1, high=1: _clamp(f, x, low, high),
-    "leaky_relu": lambda f, x, slope=0.01: f("where", f("gt", x, 0.0), x, f("mul", x, slope)),
+    "leaky_relu": lambda f, x, slope=0.01: f("where", f("gt", x, 0), x, f("mul", x, slope)),
     "gelu": _gelu,
     "elu": _elu,
     "softplus": _softplus,
-    "mish": lambda f, x: f("mul", x, f("tanh", _softplus(f, x))),
-    "hardsigmoid": _hardsigmoid,
-    "hardswish": lambda f, x: f("mul", x, _hardsigmoid(f, x)),
+    "mish": lambda f, x: f("mul", x, f("tanh", f("log1p", f("exp", x)))),
+    "hardsigmoid": lambda f, x: f("mul", _ramp(f, x), 1 / 6),
+    "hardswish": lambda f, x: f("mul", f("mul", x, _ramp(f, x)), 1 / 6),
 }
-CONDITIONS = {"where": 0, "masked_fill": 1}  # the argument that stays a bool

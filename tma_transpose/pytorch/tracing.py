@@ -5,19 +5,23 @@ looked up in a memo, and only a new one is worked out, on fake tensors.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch.overrides import TorchFunctionMode
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.pytorch.translation import require_fusable
-from tma_transpose.runtime.signature import Signature, is_lazy, require_plain, signature
+from tma_transpose.pytorch.translation import Node, require_fusable
+from tma_transpose.runtime.signature import is_lazy, require_plain, signature
+from tma_transpose.runtime.torch_private import (
+    FakeTensor,
+    FakeTensorMode,
+    TorchDispatchMode,
+    function_modes,
+    set_grad_enabled,
+    tree_map_only,
+)
 
 PROPERTIES = (
     "shape",
@@ -37,27 +41,24 @@ QUERIES = {
     *(getattr(Tensor, name).__get__ for name in PROPERTIES),
     *(getattr(Tensor, name) for name in METHODS),
     torch.numel,
-    torch._C._set_grad_enabled,
+    set_grad_enabled,
     torch.is_floating_point,
+}
+# A fake tensor refuses `mask << 3`, which eager takes.
+SAME_RESULT = {
+    torch.ops.aten.__lshift__.Scalar: torch.ops.aten.bitwise_left_shift.Tensor_Scalar,
+    torch.ops.aten.__rshift__.Scalar: torch.ops.aten.bitwise_right_shift.Tensor_Scalar,
+    torch.ops.aten.__lshift__.Tensor: torch.ops.aten.bitwise_left_shift.Tensor,
+    torch.ops.aten.__rshift__.Tensor: torch.ops.aten.bitwise_right_shift.Tensor,
 }
 
 
 def is_being_fused() -> bool:
-    return any(isinstance(mode, Trace) for mode in _get_current_function_mode_stack())
+    return any(isinstance(mode, Trace) for mode in function_modes())
 
 
 class NoKernels(Unsupported):
     """PyTorch is the expected way to run these tensors, so it needs no warning."""
-
-
-@dataclass(frozen=True)
-class Node:
-    tensor: Tensor  # fake
-    op: Any = None  # None for an input
-    args: tuple[Any, ...] = ()
-    kwargs: Any = None
-    position: int = 0  # of an input
-    signature: Signature | None = None
 
 
 class Memo(TorchDispatchMode):
@@ -73,7 +74,7 @@ class Memo(TorchDispatchMode):
         if op is torch.ops.prim.device.default:
             return op(*args)
         require_fusable(op)
-        result = op(*args, **(kwargs or {}))
+        result = SAME_RESULT.get(op, op)(*args, **(kwargs or {}))
         if op is torch.ops.aten.slice.Tensor and result.shape != args[0].shape:
             raise Unsupported("it slices a tensor; pass the slice as an argument instead")
         self.nodes.setdefault(id(result), Node(result, op, args, kwargs or {}))

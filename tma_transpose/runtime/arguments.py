@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tma_transpose.ir.dtypes import DTYPES
 from tma_transpose.ir.integers import round_up
 from tma_transpose.kernels.source import Parameter
 from tma_transpose.planning.plan import Plan
@@ -14,8 +15,7 @@ from tma_transpose.planning.tensor_map import TensorMap
 TENSOR_MAP_BYTES = 128
 SCALAR_TYPES: dict[str, Any] = {
     "bool": ctypes.c_bool,
-    "int32": ctypes.c_int32,
-    "int64": ctypes.c_int64,
+    **{name: getattr(ctypes, f"c_{name}") for name, dtype in DTYPES.items() if dtype.kind == "int"},
     "float32": ctypes.c_float,
     "float64": ctypes.c_double,
 }

@@ -1,4 +1,4 @@
-"""Kernel -> Binary, through a cache in memory and one on disk. A hit needs neither nvFuser nor NVRTC."""
+"""Kernel -> Binary, through a cache in memory and one on disk. A hit neither renders nor compiles."""
 
 import base64
 import contextlib
@@ -8,56 +8,54 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from tma_transpose.cache_folder import cache_folder, fingerprint, store
-from tma_transpose.kernels.run_source import run_source
-from tma_transpose.kernels.source import Parameter, Source
+from tma_transpose.errors import KernelFault, Unsupported
+from tma_transpose.kernels import OWN_RENDERER
+from tma_transpose.kernels.source import Parameter, Renderer
 from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.plan import Kernel
-from tma_transpose.planning.run_kernel import RunKernel
-from tma_transpose.planning.tile_kernel import TileKernel
 from tma_transpose.runtime import nvrtc
 from tma_transpose.validators import check_shared_memory
-
-GENERATORS = ("ir", "kernels", "nvfuser", "planning", "runtime")
 
 
 @dataclass(frozen=True)
 class Binary:
     cubin: bytes
     parameters: tuple[Parameter, ...]
+    name: str
     registers: int
     local_bytes: int
 
 
-def source_of(kernel: Kernel) -> Source:
-    if isinstance(kernel, RunKernel):
-        return run_source(kernel)
-    from tma_transpose.nvfuser.lower import tile_source  # loads nvFuser
-
-    assert isinstance(kernel, TileKernel)
-    return tile_source(kernel)
-
-
 @lru_cache(maxsize=512)
-def binary_of(kernel: Kernel, gpu: Gpu, options: tuple[str, ...] = ()) -> Binary:
-    key = fingerprint(kernel, gpu.architecture, options, _generator())
+def binary_of(kernel: Kernel, gpu: Gpu, renderer: Renderer = OWN_RENDERER) -> Binary:
+    key = fingerprint(kernel, gpu.capability, nvrtc.version(), renderer.options, _code_in(renderer.folders))
     path = cache_folder() / "kernels" / key
     with contextlib.suppress(OSError):
         checksum, _, entry = path.read_bytes().partition(b"\n")
         if checksum == fingerprint(key, entry).encode():
             return _decoded(entry)
-    source = source_of(kernel)
-    compiled = nvrtc.compile_source(source.text, gpu.architecture, options)
-    check_shared_memory(kernel.buffers, gpu, compiled.static_shared_bytes)
-    binary = Binary(compiled.cubin, source.parameters, compiled.registers, compiled.local_bytes)
+    binary = _built(kernel, gpu, renderer)
     entry = _encoded(binary)
     store(path, fingerprint(key, entry).encode() + b"\n" + entry)
     return binary
 
 
+def _built(kernel: Kernel, gpu: Gpu, renderer: Renderer) -> Binary:
+    """The kernel's plan has passed the validators, so a refusal from here on is a fault of ours."""
+    try:
+        source = renderer.render(kernel, gpu)
+        compiled = nvrtc.compile_source(source.text, gpu.capability, renderer.options)
+        check_shared_memory(kernel.buffers, gpu, compiled.static_shared_bytes)
+    except (Unsupported, KernelFault) as fault:
+        tools = "{}, NVRTC {}.{}".format(gpu.name, *nvrtc.version())
+        raise KernelFault(
+            f"{fault}\nThis is a fault of tma_transpose. Please report it with: {tools}, {kernel}"
+        ) from fault
+    return Binary(compiled.cubin, source.parameters, source.name, compiled.registers, compiled.local_bytes)
+
+
 @cache
-def _generator() -> str:
-    """Changes with any code that shapes a kernel."""
-    folders = (Path(__file__).parent.parent / name for name in GENERATORS)
+def _code_in(folders: tuple[Path, ...]) -> str:
     files = (file for folder in folders for file in folder.iterdir() if file.suffix in (".py", ".cuh", ".h", ".cpp"))
     return fingerprint(files=files)
 

@@ -7,6 +7,8 @@ import torch
 
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.ir.problem import span
+from tma_transpose.kernels import OWN_RENDERER
+from tma_transpose.kernels.source import Renderer
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.runtime import launch
@@ -20,10 +22,10 @@ class Call:
         analysis: Analysis,
         device: torch.device,
         params: TransposeParams | None = None,
-        options: tuple[str, ...] = (),
+        renderer: Renderer = OWN_RENDERER,
     ) -> None:
         self.plan = make_plan(analysis.problem, launch.gpu_of(device), params)
-        self.launcher = launch.Launcher(self.plan, device, options)
+        self.launcher = launch.Launcher(self.plan, device, renderer)
         self.device = device
         self._results = analysis.results
         self.layouts = [(r.tensor.sizes, r.tensor.strides, getattr(torch, r.tensor.dtype)) for r in self._results]

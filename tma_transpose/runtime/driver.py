@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
-from tma_transpose.errors import CudaError
-from tma_transpose.kernels.source import KERNEL_NAME
+from tma_transpose.errors import CudaError, SetupError
 from tma_transpose.planning.tensor_map import TensorMap
 
 # TMA only moves bits, so one CUtensorMapDataType serves each size: UINT8, UINT16, UINT32 and UINT64.
 MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 MAX_DYNAMIC_SHARED_SIZE = 8  # a CUfunction_attribute
+# The CUresults of a module that the driver cannot use: an invalid image, none for the card, or PTX that is too new.
+UNUSABLE_MODULE = (200, 209, 218, 221, 222)
 
 
 class LaunchConfig(ctypes.Structure):
@@ -62,12 +63,16 @@ def on_device(device: int) -> Iterator[None]:
 
 
 @cache
-def load_function(cubin: bytes, device: int, shared_limit: int) -> ctypes.c_void_p:
+def load_function(cubin: bytes, name: str, device: int, shared_limit: int) -> ctypes.c_void_p:
     """A module is never unloaded, because a captured graph may still launch it."""
     module, function = ctypes.c_void_p(), ctypes.c_void_p()
     with on_device(device):
-        call("cuModuleLoadData", ctypes.byref(module), cubin)
-        call("cuModuleGetFunction", ctypes.byref(function), module, KERNEL_NAME.encode())
+        if status := library().cuModuleLoadData(ctypes.byref(module), cubin):
+            error = failure("cuModuleLoadData", status)
+            if status in UNUSABLE_MODULE:
+                raise SetupError(f"{error}. Update the driver, or install a torch whose CUDA knows this GPU.")
+            raise error
+        call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
         call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_SIZE, shared_limit)
     return function
 

@@ -9,11 +9,14 @@ from typing import Any
 import torch
 
 from tma_transpose.errors import Unsupported
+from tma_transpose.kernels import OWN_RENDERER
+from tma_transpose.kernels.source import Renderer
 from tma_transpose.planning.gpu import Gpu, require_tma
 from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime import driver
 from tma_transpose.runtime.arguments import Arguments
 from tma_transpose.runtime.binaries import binary_of
+from tma_transpose.runtime.torch_private import current_stream
 
 
 @cache
@@ -35,12 +38,12 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 class Launcher:
-    def __init__(self, plan: Plan, device: torch.device, options: tuple[str, ...] = ()) -> None:
-        binary = binary_of(plan.kernel, plan.gpu, options)
-        self.plan = plan
+    def __init__(self, plan: Plan, device: torch.device, renderer: Renderer = OWN_RENDERER) -> None:
+        binary = binary_of(plan.kernel, plan.gpu, renderer)
+        self.plan, self.name = plan, binary.name
         self._device = device.index
         self._context = driver.primary_context(self._device).value
-        self._function = driver.load_function(binary.cubin, self._device, plan.gpu.shared_bytes_per_block)
+        self._function = driver.load_function(binary.cubin, binary.name, self._device, plan.gpu.shared_bytes_per_block)
         self._arguments = Arguments(plan, binary.parameters)
         with driver.on_device(self._device):
             for place, _, tensor_map in self._arguments.tensor_maps:
@@ -57,7 +60,7 @@ class Launcher:
         """`addresses` has one for each operand. Scalars are read from `inputs`."""
         with self._lock:
             self._arguments.fill(addresses, inputs)
-            self._config.stream = torch._C._cuda_getCurrentRawStream(self._device)
+            self._config.stream = current_stream(self._device)
             self._cuda.cuCtxGetCurrent(self._current_pointer)
             if self._current.value == self._context:
                 self._launch()

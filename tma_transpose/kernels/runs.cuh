@@ -1,13 +1,12 @@
-// The kernel that planning/run_kernel.py describes. source.py defines its constants.
-// The loops over axes unroll, so that every extent and shared stride is a literal.
-#define FOR_RANGE(i, begin, end) _Pragma("unroll") for (int i = (begin); i < (end); ++i)
+// The kernel that planning/run_kernel.py describes. run_source.py defines its constants.
+using Item = WordOf<16 / kVector>::Type;
 
 struct Strided {
   Item* data;
   Index sizes[kRank], strides[kRank];
 };
 
-struct alignas(16) Vector {
+struct alignas(16) Gathered {
   Item items[kVector];
 };
 
@@ -109,7 +108,7 @@ __device__ inline unsigned multiplesAfter(unsigned index, unsigned period) {
 
 // Dividing for each element would make a gather of bytes slower than DRAM. So it steps along the last axis, and jumps
 // where a mask says so. Place 0 is for the skews, and the others for the ends of the run's inner axes.
-__device__ inline Vector gatherVector(unsigned address, int position) {
+__device__ inline Gathered gatherVector(unsigned address, int position) {
   constexpr int tile[] = TILE, strides[] = SHARED_STRIDES, steps[] = JUMP_STEPS;
   unsigned index = position + kHalo * kStoreRow, period = 1, masks[kStoreRank];
   int jumps[kStoreRank] = {kSkew};
@@ -120,7 +119,7 @@ __device__ inline Vector gatherVector(unsigned address, int position) {
     jumps[place] = strides[axis - 1] - strides[axis] - sharedOffset(axis, tile[axis] - 1);
     if (place == 1) masks[0] &= masks[1] - 1;  // a row's end comes in place of its next skew
   }
-  Vector vector;
+  Gathered vector;
   address += gatherOffset(position);
   FOR_RANGE(i, 0, kVector) {
     FOR_RANGE(place, 0, kStoreRank) {
@@ -171,8 +170,8 @@ __device__ inline void storeTile(const Strided& out, const Index* origin, unsign
     Row row = findRow(out, origin, corner, shared, item / kStoreGroup % kStoreRuns);
     int position = (item / (kStoreGroup * kStoreRuns) * kStoreGroup + item % kStoreGroup) * kVector - row.shift;
     if (item < count && row.exists && begin <= position && position + kVector <= end) {
-      Vector vector = gatherVector(row.from, position);
-      storeVector(row.to + position, reinterpret_cast<const Word16&>(vector));
+      Gathered vector = gatherVector(row.from, position);
+      storeGlobal(row.to + position, reinterpret_cast<const uint4&>(vector));
     }
   }
 
@@ -195,7 +194,7 @@ __device__ inline void storeTile(const Strided& out, const Index* origin, unsign
   }
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads) tma_transpose(const Strided in, const Strided out) {
+extern "C" __global__ void __launch_bounds__(kThreads) tma_transpose_runs(const Strided in, const Strided out) {
   alignas(1024) extern __shared__ char array[];
   constexpr int order[] = GRID_ORDER, tile[] = TILE;
   Index origin[kRank] = {}, first[kRank];

@@ -1,0 +1,45 @@
+// Stands in for kernels/instructions.cuh, and for nothing else of the product.
+#pragma once
+#include "builtins.h"
+#include "copies.h"
+
+static unsigned sharedAddress(const void* pointer) { return toSmem(pointer); }
+static const char* sharedPointer(unsigned address) { return array + address; }
+static bool isElected() { return threadIdx.x == 0; }
+static void addIfSet(unsigned& sum, int addend, unsigned mask, unsigned bit) { sum += mask & bit ? addend : 0; }
+
+static bool isSound(const void* pointer, long bytes, bool is_shared) {
+  checkAligned(pointer, bytes);
+  is_shared ? checkShared(toSmem(pointer), bytes) : checkGlobal(pointer, bytes);
+  return !faults;
+}
+template <class Word> Word loadShared(const char* from) { return isSound(from, sizeof(Word), true) ? *(Word*)from : Word{}; }
+template <class Word> Word loadGlobal(const void* from) { return isSound(from, sizeof(Word), false) ? *(Word*)from : Word{}; }
+template <class Word> void storeShared(char* to, Word word) { if (isSound(to, sizeof word, true)) *(Word*)to = word; }
+template <class Word> void storeGlobal(void* to, Word word) { if (isSound(to, sizeof word, false)) *(Word*)to = word; }
+
+static void initBarrier(char* barrier, unsigned count) { mbarrier::init(toSmem(barrier), count); }
+static void arriveAt(char*) { mbarrier::arriveExpectTX(0, 0); }
+static void arriveExpecting(char*, unsigned bytes) { mbarrier::arriveExpectTX(0, bytes); }
+static void waitAt(char*) { mbarrier::waitParity(0, 0); }
+
+static void copyVector(char* to, const char* from) { loads[load_count++] = {nullptr, {}, from, toSmem(to), 16, threadIdx.x}; }
+static void waitForVectors() {
+  while (load_count && loads[load_count - 1].thread == threadIdx.x) land(loads[--load_count]);
+}
+static void copyBulk(char* to, const char* from, unsigned bytes, char*) {
+  loads[load_count++] = {nullptr, {}, from, toSmem(to), bytes}, bytes_left += bytes;
+}
+template <int kAxes> void loadBox(char* box, const TensorMap* map, const int* at, char*) { issueLoad(map, at, kAxes, toSmem(box)); }
+template <int kAxes> void storeBox(const char* box, const TensorMap* map, const int* at) { issueStore(map, at, kAxes, toSmem(box)); }
+static void fenceForBoxes() { ++fences; }
+static void waitUntilBoxesAreRead() { finishStores(); }
+
+static float maxOrNan(float a, float b) { return a != a || b != b ? NAN : a > b || (a == b && signbit(b)) ? a : b; }
+static float minOrNan(float a, float b) { return -maxOrNan(-a, -b); }
+static float floatOfHalf(unsigned short bits) { return __half::decoded(bits); }
+static unsigned halvesOfE4M3s(unsigned short pair) { return __half::pair(__e4m3::decoded(pair), __e4m3::decoded(pair >> 8)); }
+static unsigned pairOfHalves(float low, float high) { return __half::pair(low, high); }
+static unsigned pairOfBFloats(float low, float high) { return __bfloat::pair(low, high); }
+static unsigned short pairOfE4M3s(float low, float high) { return __e4m3::pair(low, high); }
+static unsigned short pairOfE5M2s(float low, float high) { return __e5m2::pair(low, high); }

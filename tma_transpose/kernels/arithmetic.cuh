@@ -1,0 +1,94 @@
+// The real and integer functions that ir/operations.py names. A template serves the integers, and overloads the floats.
+#pragma once
+#include <dtypes.cuh>
+
+// Integers wrap. Signed ones may not in C++, and the compiler would fold `x + y < x` away.
+template <class T> __device__ inline auto wrapping(T x) {
+  if constexpr (sizeof(T) == 8) return (unsigned long long)x;
+  else return unsigned(x);
+}
+
+template <class T> __device__ inline T plus(T a, T b) { return wrapping(a) + wrapping(b); }
+template <class T> __device__ inline T minus(T a, T b) { return wrapping(a) - wrapping(b); }
+template <class T> __device__ inline T times(T a, T b) { return wrapping(a) * wrapping(b); }
+template <class T> __device__ inline T negated(T x) { return minus(T(0), x); }
+template <class T> __device__ inline T magnitude(T x) { return x < 0 ? negated(x) : x; }
+template <class T> __device__ inline T larger(T a, T b) { return a > b ? a : b; }
+template <class T> __device__ inline T smaller(T a, T b) { return a < b ? a : b; }
+
+// Eager leaves a division by zero undefined. A partial tile divides its padding, so it must not trap.
+template <class T> __device__ inline bool isMinusOne(T x) { return x < 0 && x == T(-1); }
+template <class T> __device__ inline T quotient(T a, T b) { return b == 0 ? T(-1) : isMinusOne(b) ? negated(a) : a / b; }
+template <class T> __device__ inline T modulo(T a, T b) { return b == 0 ? T(-1) : isMinusOne(b) ? T(0) : a % b; }
+
+template <class T> __device__ inline T power(T base, T exponent) {
+  if (exponent < 0) return base == 1 || isMinusOne(base) ? (exponent & 1 ? base : T(1)) : T(0);
+  T product = 1;
+  for (; exponent; exponent /= 2, base = times(base, base)) product = exponent & 1 ? times(product, base) : product;
+  return product;
+}
+
+template <class T> __device__ inline T commonDivisor(T a, T b) {
+  for (a = magnitude(a), b = magnitude(b); a != 0;) {
+    T rest = modulo(b, a);
+    b = a, a = rest;
+  }
+  return b;
+}
+
+// A count that is negative, or as large as the type, shifts every bit out.
+template <class T> __device__ inline T shiftedLeft(T x, T count) {
+  return wrapping(count) < 8 * sizeof(T) ? T(wrapping(x) << count) : T(0);
+}
+
+template <class T> __device__ inline T shiftedRight(T x, T count) {
+  return wrapping(count) < 8 * sizeof(T) ? T(x >> count) : x < 0 ? T(-1) : T(0);
+}
+
+// Eager rounds a product before the next operation adds to it. The _rn forms keep the compiler from fusing the two.
+#define FLOAT_ARITHMETIC(T, letter)                                               \
+  __device__ inline T plus(T a, T b) { return __##letter##add_rn(a, b); }         \
+  __device__ inline T minus(T a, T b) { return __##letter##sub_rn(a, b); }        \
+  __device__ inline T times(T a, T b) { return __##letter##mul_rn(a, b); }        \
+  __device__ inline T negated(T x) { return -x; }                                 \
+  __device__ inline T magnitude(T x) { return fabs(x); }                          \
+  __device__ inline T onePlus(T x) { return 1 + x; }                              \
+  __device__ inline T inverse(T x) { return 1 / x; }                              \
+  __device__ inline T quotient(T a, T b) { return a / b; }                        \
+  __device__ inline T modulo(T a, T b) { return fmod(a, b); }                     \
+  __device__ inline T power(T base, T exponent) { return pow(base, exponent); }
+FLOAT_ARITHMETIC(float, f)
+FLOAT_ARITHMETIC(double, d)
+
+__device__ inline float larger(float a, float b) { return maxOrNan(a, b); }
+__device__ inline float smaller(float a, float b) { return minOrNan(a, b); }
+__device__ inline double larger(double a, double b) { return a != a ? a : b != b ? b : fmax(a, b); }
+__device__ inline double smaller(double a, double b) { return a != a ? a : b != b ? b : fmin(a, b); }
+
+// Whether a division that left this rest was rounded up.
+template <class T> __device__ inline bool overshoots(T rest, T divisor) { return rest != 0 && (rest < 0) != (divisor < 0); }
+
+template <class T> __device__ inline T floorModulo(T a, T b) {
+  T rest = modulo(a, b);
+  return overshoots(rest, b) ? plus(rest, b) : rest;
+}
+
+// floor(a / b) would be one too high where the quotient rounds up to a whole number, as in 1 // 0.1.
+template <class T> __device__ inline T floorQuotient(T a, T b) {
+  T rest = modulo(a, b);
+  if constexpr (kIsFloat<T>) {
+    T nearly = (a - rest) / b - overshoots(rest, b), whole = floor(nearly);
+    return b == 0 ? a / b : nearly == 0 ? copysign(T(0), a / b) : whole + (nearly - whole > T(0.5));
+  } else {
+    return minus(quotient(a, b), T(overshoots(rest, b)));
+  }
+}
+
+// It starts from the nearer end, so that weights of 0 and 1 give the ends exactly.
+template <class T> __device__ inline T between(T a, T b, T weight) {
+  return fabs(weight) < T(0.5) ? fma(weight, b - a, a) : fma(a - b, 1 - weight, b);
+}
+
+template <class T> __device__ inline T madeFinite(T x, T nan, T highest, T lowest) {
+  return x != x ? nan : !isinf(x) ? x : x > 0 ? highest : lowest;
+}

@@ -1,0 +1,72 @@
+"""Program -> a C++ struct, whose members are the scalars and whose `apply` computes one element of every output."""
+
+import struct
+from collections.abc import Iterator, Sequence
+
+from tma_transpose.ir.dtypes import DTYPES, widened
+from tma_transpose.ir.operations import OPERATIONS, operand_dtypes, result_dtype
+from tma_transpose.ir.problem import Program, Step
+
+# A kernel holds up to 256 copies of an inlined program, and compiling takes the square of its length.
+# Past this many instructions, a call costs little beside the program.
+MAX_INLINED_COST = 200
+
+
+def program_source(program: Program) -> Iterator[str]:
+    steps = program.steps
+    yield f"#include <{'complex' if any(DTYPES[s.dtype].kind == 'complex' for s in steps) else 'arithmetic'}.cuh>"
+    yield "struct Program {"
+    yield from (f"  {declaration};" for declaration in scalar_declarations(program))
+    held = [unconverted(program, result) for result in program.results]
+    operands = [f"{_type(step)} in{step.detail}" for step in steps if step.op == "load"]
+    operands += [f"{_type(steps[value])}& out{place}" for place, value in enumerate(held)]
+    inlining = "__forceinline__" if sum(program.costs) <= MAX_INLINED_COST else "__noinline__"
+    yield f"  __device__ {inlining} void apply({', '.join(operands)}) const {{"
+    used = {*held, *(source for step in steps for source in step.sources)}
+    yield from (f"    {_type(s)} x{place} = {_expression(s, steps)};" for place, s in enumerate(steps) if place in used)
+    yield from (f"    out{place} = x{value};" for place, value in enumerate(held))
+    yield from ("  }", "};")
+
+
+def scalar_declarations(program: Program) -> list[str]:
+    return [f"{_type(step)} scalar{step.detail}" for step in program.steps if step.op in ("scalar", "cpu_scalar")]
+
+
+def unconverted(program: Program, result: int) -> int:
+    """The step that `apply` hands to an output. A last cast is left to the store, which rounds floats in pairs."""
+    step = program.steps[result]
+    is_packed = step.op == "cast" and program.steps[step.sources[0]].dtype == widened(step.dtype) == "float32"
+    return step.sources[0] if is_packed else result
+
+
+def _type(step: Step) -> str:
+    return DTYPES[step.dtype].cuda
+
+
+def _converted(text: str, source: str, target: str) -> str:
+    return text if source == target else f"convert<{DTYPES[target].cuda}>({text})"
+
+
+def _expression(step: Step, steps: Sequence[Step]) -> str:
+    if step.op == "load":
+        return f"in{step.detail}"
+    if step.op in ("scalar", "cpu_scalar"):
+        return f"scalar{step.detail}"
+    if step.op == "constant":
+        return _converted(*_literal(step.number), step.dtype)
+    found = [steps[source].dtype for source in step.sources]
+    if step.op == "cast":
+        return _converted(f"x{step.sources[0]}", found[0], step.dtype)
+    wanted = operand_dtypes(step.op, step.dtype, found)
+    operands = map(_converted, (f"x{source}" for source in step.sources), found, wanted)
+    text = OPERATIONS[step.op].cuda[DTYPES[wanted[-1]].kind].format(*operands)
+    return _converted(text, result_dtype(step.op, wanted[-1]), step.dtype)
+
+
+def _literal(number: complex) -> tuple[str, str]:
+    """Its text and its dtype. C++ has no literal for an infinity or a NaN, so floats are given by their bits."""
+    if isinstance(number, int):
+        return f"(long long){number % 2**64}ULL", "int64"
+    if isinstance(number, float):
+        return f"bitCast<double>(0x{struct.pack('>d', number).hex()}ULL /* {number} */)", "float64"
+    return f"complexOf({_literal(number.real)[0]}, {_literal(number.imag)[0]})", "complex128"

@@ -1,0 +1,182 @@
+// The kernel that planning/tile_kernel.py describes. tile_source.py defines its constants, moves and program.
+// A block takes one tile of the last two axes. Each thread takes sub-tiles of it, kWidth rows by kChunk columns.
+constexpr int kSwizzled = kRank - 2, kFree = kRank - 1;
+
+struct Strided {
+  char* data;
+  Index sizes[kRank], strides[kRank];
+};
+
+struct Tile {
+  Index origin[kRank];
+  int rows, columns;  // fewer than a whole tile's at the tensor's edges
+  char* shared;
+};
+
+// Where it starts in the tile. Its sides divide the tensor's, so it lies inside whole or not at all.
+struct SubTile {
+  unsigned row, column;
+  bool exists;
+};
+
+__device__ inline Tile findTile(const Index* sizes, char* shared) {
+  constexpr int order[] = GRID_ORDER, extents[] = TILE;
+  Tile tile;
+  unsigned rest = kFlatGrid ? blockIdx.x : blockIdx.z;
+  FOR_RANGE(place, 0, kRank) {
+    int axis = order[place];
+    unsigned index = place ? blockIdx.y : blockIdx.x;
+    if (kFlatGrid || place >= 2) {
+      unsigned tiles = (sizes[axis] + extents[axis] - 1) / extents[axis];
+      index = place == kRank - 1 ? rest : rest % tiles;
+      rest /= tiles;
+    }
+    tile.origin[axis] = Index(index) * extents[axis];
+  }
+  tile.rows = min(sizes[kSwizzled] - tile.origin[kSwizzled], Index(kTileSwizzled));
+  tile.columns = min(sizes[kFree] - tile.origin[kFree], Index(kTileFree));
+  tile.shared = shared;
+  return tile;
+}
+
+// Sub-tiles are dealt to lanes, then to warps and steps, along the free axis first each time.
+__device__ inline SubTile findSubTile(const Tile& tile, int step) {
+  constexpr unsigned warpsAcross = kTileFree / (kChunk * kLanesFree);
+  unsigned warp = step * (kThreads / 32) + threadIdx.x % kThreads / 32, lane = threadIdx.x % 32;
+  unsigned row = (warp / warpsAcross * (32 / kLanesFree) + lane / kLanesFree) * kWidth;
+  unsigned column = (warp % warpsAcross * kLanesFree + lane % kLanesFree) * kChunk;
+  return {row, column, int(row) < tile.rows && int(column) < tile.columns};
+}
+
+// An operand's sub-tile is a few lines, which run along its own innermost axis.
+template <class Move> struct Operand {
+  using Type = typename Move::Type;
+  using Access = Vector<Type, Move::kVector>;
+  using Word = typename Access::Word;
+  static constexpr bool kCrossing = Move::kIsCrossing;
+  static constexpr int kRows = Move::kHasSwizzledAxis ? kWidth : 1, kColumns = Move::kHasFreeAxis ? kChunk : 1;
+  static constexpr int kLines = kCrossing ? kColumns : kRows, kLength = kCrossing ? kRows : kColumns;
+  static constexpr int kAccesses = kLength / Move::kVector;
+  static constexpr bool kIsInterleaved = kInterleaved && kCrossing;
+
+  const Strided& tensor;
+  const TensorMap* map;
+
+  __device__ char* inGlobal(const Tile& tile, SubTile sub, int line, int along) const {
+    Index offset = 0;
+    FOR_RANGE(axis, 0, kSwizzled) offset += tile.origin[axis] * tensor.strides[axis];
+    Index rowStride = Move::kVector > 1 && kCrossing ? 1 : Move::kHasSwizzledAxis ? tensor.strides[kSwizzled] : 0;
+    Index columnStride = Move::kVector > 1 && !kCrossing ? 1 : Move::kHasFreeAxis ? tensor.strides[kFree] : 0;
+    offset += (tile.origin[kSwizzled] + Index(sub.row)) * rowStride + (tile.origin[kFree] + Index(sub.column)) * columnStride;
+    offset += kCrossing ? line * columnStride + along * rowStride : line * rowStride + along * columnStride;
+    return (char*)((Type*)tensor.data + offset);
+  }
+
+  // As TMA lays the tile out. A crossing one is cut into boxes, whose 16-byte pieces are swizzled by their line.
+  __device__ char* inShared(const Tile& tile, SubTile sub, int line, int along) const {
+    char* buffer = tile.shared + Move::kSharedOffset;
+    if (!kCrossing) return buffer + ((sub.row + line) * kTileFree + sub.column + along) * sizeof(Type);
+    unsigned boxRow = kIsInterleaved ? line * (kTileFree / kChunk) + sub.column / kChunk : sub.column + line;
+    unsigned byte = (sub.row + along) * sizeof(Type), box = byte / Move::kRowBytes;
+    unsigned phase = boxRow * Move::kRowBytes / 128 % (Move::kRowBytes / 16);
+    return buffer + (box * kTileFree + boxRow) * Move::kRowBytes + (byte % Move::kRowBytes ^ phase * 16);
+  }
+
+  __device__ void copyBoxes(const Tile& tile) const {
+    constexpr int axes = kRank + kIsInterleaved;
+    int at[5] = {int(tile.origin[kCrossing ? kSwizzled : kFree]), int(tile.origin[kCrossing ? kFree : kSwizzled])};
+    if (kIsInterleaved) at[1] /= kChunk;
+    FOR_RANGE(axis, 0, kSwizzled) at[axes - 1 - axis] = tile.origin[axis];
+    FOR_RANGE(box, 0, Move::kBoxes) {
+      char* buffer = tile.shared + Move::kSharedOffset + box * kTileFree * Move::kRowBytes;
+      if constexpr (Move::kIsOutput) storeBox<axes>(buffer, map, at);
+      else loadBox<axes>(buffer, map, at, tile.shared + kBarrierOffset);
+      at[0] += Move::kRowBytes / sizeof(Type);
+    }
+  }
+};
+
+template <class Move> struct Input : Operand<Move> {
+  using Base = Operand<Move>;
+  static constexpr bool kIsAhead = kLoadsAhead && !Move::kByTma;
+  typename Base::Access held[kIsAhead ? kSteps : 1][Base::kLines][Base::kAccesses] = {};
+
+  __device__ void load(const Tile& tile, int step) {
+    SubTile sub = findSubTile(tile, step);
+    if (!Move::kByTma && !sub.exists) return;
+    FOR_RANGE(line, 0, Base::kLines) FOR_RANGE(access, 0, Base::kAccesses) {
+      typename Base::Word word;
+      int along = access * Move::kVector;
+      if constexpr (Move::kByTma) word = loadShared<decltype(word)>(this->inShared(tile, sub, line, along));
+      else word = loadGlobal<decltype(word)>(this->inGlobal(tile, sub, line, along));
+      held[kIsAhead ? step : 0][line][access] = Base::Access::of(word);
+    }
+  }
+
+  __device__ auto at(int step, int row, int column) const {
+    int line = (Base::kCrossing ? column : row) % Base::kLines, along = (Base::kCrossing ? row : column) % Base::kLength;
+    return held[kIsAhead ? step : 0][line][along / Move::kVector][along % Move::kVector];
+  }
+
+  __device__ void beginTile(const Tile& tile) const { if constexpr (Move::kByTma) this->copyBoxes(tile); }
+  __device__ void loadAhead(const Tile& tile, int step) { if constexpr (kIsAhead) load(tile, step); }
+  __device__ void beginStep(const Tile& tile, int step) { if constexpr (!kIsAhead) load(tile, step); }
+  __device__ void endStep(const Tile&, int) const {}
+  __device__ void endTile(const Tile&) const {}
+};
+
+// It holds its values from before their last cast, which is cheaper in pairs, once they are in its own order.
+template <class Move> struct Output : Operand<Move> {
+  using Base = Operand<Move>;
+  typename Move::Value values[Base::kLines][Base::kLength];
+
+  __device__ auto& at(int, int row, int column) { return Base::kCrossing ? values[column][row] : values[row][column]; }
+
+  __device__ void beginTile(const Tile&) const {}
+  __device__ void loadAhead(const Tile&, int) const {}
+  __device__ void beginStep(const Tile&, int) const {}
+
+  __device__ void endStep(const Tile& tile, int step) const {
+    SubTile sub = findSubTile(tile, step);
+    if (!Move::kByTma && !sub.exists) return;
+    FOR_RANGE(line, 0, Base::kLines) FOR_RANGE(access, 0, Base::kAccesses) {
+      int along = access * Move::kVector;
+      auto word = Base::Access::packing(values[line] + along).word();
+      if constexpr (Move::kByTma) storeShared(this->inShared(tile, sub, line, along), word);
+      else storeGlobal(this->inGlobal(tile, sub, line, along), word);
+    }
+  }
+
+  __device__ void endTile(const Tile& tile) const { if constexpr (Move::kByTma) this->copyBoxes(tile); }
+};
+
+template <class... Operands>
+__device__ __forceinline__ void transposeTile(const Index* sizes, const Program& program, Operands... operands) {
+  alignas(1024) extern __shared__ char array[];
+  const Tile tile = findTile(sizes, array);
+  if constexpr (kLoadedBytes > 0) {
+    if (isElected()) {
+      initBarrier(array + kBarrierOffset, 1);
+      arriveExpecting(array + kBarrierOffset, kLoadedBytes);
+      (operands.beginTile(tile), ...);
+    }
+  }
+  FOR_RANGE(step, 0, kSteps) (operands.loadAhead(tile, step), ...);
+  if constexpr (kLoadedBytes > 0) {
+    __syncthreads();
+    waitAt(array + kBarrierOffset);
+  }
+  FOR_RANGE(step, 0, kSteps) {
+    (operands.beginStep(tile, step), ...);
+    FOR_RANGE(row, 0, kWidth) FOR_RANGE(column, 0, kChunk) program.apply(operands.at(step, row, column)...);
+    (operands.endStep(tile, step), ...);
+  }
+  if constexpr (kStoresByTma) {
+    fenceForBoxes();
+    __syncthreads();
+    if (isElected()) {
+      (operands.endTile(tile), ...);
+      waitUntilBoxesAreRead();
+    }
+  }
+}
