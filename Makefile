@@ -2,7 +2,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu test-newest test-oldest resolve-arm lint
 
 demo: $(INSTALLED)
 	$(BIN)/tma-transpose demo
@@ -15,14 +15,30 @@ test: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -n auto --require-gpu
 
+# The two ends of the range of torch, with no nvFuser. Only the emulator has a compiler: the product would take CXX.
+test-newest: .venv-newest/installed
+	CXX=no-compiler .venv-newest/bin/pytest -n auto -m "not profiler"
+
+test-oldest: .venv-oldest/installed
+	CXX=no-compiler .venv-oldest/bin/pytest -n auto tests/runtime tests/pytorch tests/kernels/test_rendering.py
+
+resolve-arm: $(INSTALLED)
+	for python in 3.10 3.13; do \
+		$(BIN)/uv pip compile pyproject.toml --extra nvfuser --only-binary :all: --quiet \
+			--python-platform aarch64-manylinux_2_28 --python-version $$python | grep '^torch==' || exit 1; \
+	done
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(BIN)/python:
-	scripts/make_venv.sh $(VENV)
+# 3.12 is the newest Python for which nvFuser has a wheel.
+$(INSTALLED): SETUP = 3.12 dev
+.venv-newest/installed: SETUP = 3.13 newest
+.venv-oldest/installed: SETUP = 3.10 oldest
 
-$(INSTALLED): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+$(INSTALLED) .venv-newest/installed .venv-oldest/installed: pyproject.toml
+	test -x $(@D)/bin/python || scripts/make_venv.sh $(@D) $(word 1,$(SETUP))
+	$(@D)/bin/python -m pip install --quiet --editable ".[$(word 2,$(SETUP))]"
 	touch $@

@@ -33,9 +33,9 @@ def test_no_other_module_uses_a_private_name_of_torch():
             if isinstance(node, ast.ImportFrom | ast.Import):
                 names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
                 yield from (name for name in names if name.startswith("torch") and "._" in name)
-            elif isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__"):
-                if ast.unparse(node.value) not in ("self", "fd"):  # `fd` is nvFuser's
-                    yield ast.unparse(node)
+            is_private = isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
+            if is_private and ast.unparse(node.value) not in ("self", "fd"):  # `fd` is nvFuser's
+                yield ast.unparse(node)
 
     found = {path.name: names for path in (ROOT / "tma_transpose").rglob("*.py") if (names := [*private_names(path)])}
     assert list(found) == ["torch_private.py"], found
