@@ -162,11 +162,11 @@ __device__ __forceinline__ void transposeTile(const Index* sizes, const Program&
     }
   }
   FOR_RANGE(step, 0, kSteps) (operands.loadAhead(tile, step), ...);
-  if constexpr (kLoadedBytes > 0) {
-    __syncthreads();
-    waitAt(array + kBarrierOffset);
-  }
+  // With no barrier and no branch here, the assembler may issue a load after most of the arithmetic.
+  __syncthreads();
+  if constexpr (kLoadedBytes > 0) waitAt(array + kBarrierOffset);
   FOR_RANGE(step, 0, kSteps) {
+    if (kLoadedBytes == 0 && !findSubTile(tile, step).exists) continue;
     (operands.beginStep(tile, step), ...);
     FOR_RANGE(row, 0, kWidth) FOR_RANGE(column, 0, kChunk) program.apply(operands.at(step, row, column)...);
     (operands.endStep(tile, step), ...);
