@@ -101,6 +101,14 @@ COMPOUND = (
 )
 ZEROS_OPEN_ON_THE_CPU = ("relu", "maximum", "minimum", "fmax", "fmin", "clamp", "clamp_max", "hardtanh", "hardsigmoid")
 WRONG_ON_THE_CPU = ("sinh", "cosh", "erf", "x ** 0.5", "x ** -0.5")  # at the extremes, in dtypes under float64
+# There eager overflows or underflows on its way to a result in range, or takes 1/6 from a float32.
+WRONG_ON_THE_GPU = {
+    **dict.fromkeys(
+        (torch.complex64, torch.complex128), ("sqrt", "rsqrt", "log", "log2", "log10", "log1p", "atan", "atanh")
+    ),
+    torch.float16: ("x ** -2",),
+    torch.float64: ("hardsigmoid", "hardswish"),
+}
 GROUP = 30  # outputs of one kernel
 
 
@@ -111,9 +119,13 @@ def arguments_of(name, inputs):
     return [inputs[0], inputs[-1]] if name in DIVISIONS and not is_inexact(inputs[0].dtype) else taken
 
 
+def with_gaps(x):
+    """Such a CPU tensor misses the vectorised kernels, which are wrong at the extremes."""
+    return torch.stack([x, x], -1)[..., 0] if x.is_cpu else x
+
+
 def eager_results(inputs):
-    # With gaps between its elements, a CPU tensor misses the vectorised kernels, which are wrong at the extremes.
-    inputs = [torch.stack([x, x], -1)[..., 0] if x.is_cpu else x for x in inputs]
+    inputs = [with_gaps(x) for x in inputs]
     results = {}
     for name, case in CASES.items():
         try:
@@ -124,6 +136,10 @@ def eager_results(inputs):
             results[name] = saturated(case(*arguments_of(name, [x.float() for x in inputs])), inputs[0].dtype)
         if name in WRONG_ON_THE_CPU and inputs[0].is_cpu and not inputs[0].is_complex():
             results[name] = case(inputs[0].double()).to(results[name].dtype)
+        if name == "sigmoid" and inputs[0].is_cpu and inputs[0].is_complex():
+            results[name][(-inputs[0]).exp().isinf()] = 0  # a NaN, where both parts overflow
+        if name in WRONG_ON_THE_GPU.get(inputs[0].dtype, ()):
+            results[name] = case(with_gaps(inputs[0].cpu())).to(inputs[0].device)
     return results
 
 

@@ -103,7 +103,7 @@ def test_copies_are_bit_exact_in_each_setting(dtype, setting, device, launches):
     [
         {"tile_size2": 128},
         {"tile_size2": 128, "is_output_smem_transpose": False},
-        {"tile_size2": 16, "tile_size1": 96, "chunks_per_thread": 2},
+        {"tile_size2": 16, "tile_size1": 96, "chunks_per_thread": 4},
         {"interleave_rows": False, "elements_per_chunk": 2, "sub_tile_width": 8, "lanes_along_free_side": 4},
         {"tile_order": "input", "store_cache_policy": "evict_first", "use_tma_store": True},
         {"cache_policy": "evict_last", "resident_blocks": 2},

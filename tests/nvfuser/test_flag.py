@@ -113,7 +113,7 @@ def test_a_repeat_does_not_plan_and_a_new_shape_does_not_compile(inputs, device,
         patch.delattr(call, "make_plan")
         flag(fd, *inputs)
     monkeypatch.delattr(nvrtc, "compile_source")
-    monkeypatch.delattr(binaries, "source_of")
+    monkeypatch.delattr(binaries, "_built")
     larger = list(torch.randn(2, 88, 152, device=device))
     assert_identical(*flag(fd, *larger), sum(larger).relu().T.contiguous())
     assert len(launches) == 3 and launches[0].kernel == launches[2].kernel

@@ -68,6 +68,11 @@ COMPLEX(Z) exp(Z z, T factor = 1) {
 
 COMPLEX(Z) exp2(Z z) { return exp(scaled(z, 0.6931471805599453)); }
 
+COMPLEX(Z) logistic(Z z) {
+  Z divisor = onePlus(exp(negated(z)));
+  return isinf(divisor) ? Z{} : inverse(divisor);
+}
+
 COMPLEX(Z) expm1(Z z) {
   T sine = sin(z.im / 2);
   return {expm1(z.re) * cos(z.im) - 2 * sine * sine, exp(z.re) * sin(z.im)};
