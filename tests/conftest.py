@@ -7,11 +7,11 @@ from emulator import EmulatedLauncher
 import tma_transpose as tt
 from tma_transpose.nvfuser.stack import why_no_nvfuser
 from tma_transpose.planning.gpu import H100
-from tma_transpose.pytorch import cast, permute, portable
+from tma_transpose.pytorch import cast, permute, portable, quantize
 from tma_transpose.runtime import launch
 from tma_transpose.runtime.launch import Launcher
 
-pytest.register_assert_rewrite("support", "cases")
+pytest.register_assert_rewrite("support", "cases", "quantizing")
 HAS_NVFUSER = why_no_nvfuser() is None
 collect_ignore = [] if HAS_NVFUSER else ["nvfuser"]
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
@@ -50,7 +50,7 @@ def pytest_runtest_teardown():
 
 @pytest.fixture
 def fresh_frontends():
-    caches = (permute._planned, cast._planned, portable.has_kernels, portable.warn_once)
+    caches = (permute._planned, cast._planned, quantize._planned, portable.has_kernels, portable.warn_once)
     for cached in caches:
         cached.cache_clear()
     yield

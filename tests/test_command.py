@@ -80,6 +80,6 @@ def test_bench_stores_every_candidate(tmp_path):
         "op,dtype,shape,dims\ncopy,float16,2048 1024,1 0\nbias,float32,999 512,1 0"
     )
     assert "geometric mean" in command(f"bench --workloads {own} --output {tmp_path / 'results.csv'}")
-    left_out = {"fuse", *(() if HAS_NVFUSER else NEED_NVFUSER)}
+    left_out = {"fuse", "torchao", *(() if HAS_NVFUSER else NEED_NVFUSER)}
     assert set(shares(read_results(tmp_path / "results.csv"))) == {"group", "name", *CANDIDATES} - left_out
     assert (tmp_path / "results.png").exists()

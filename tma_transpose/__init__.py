@@ -1,4 +1,4 @@
-"""Permutes and pointwise operations at the speed of a copy, on GPUs that have TMA.
+"""Permutes, pointwise operations and fp8 quantization at the speed of a copy, on GPUs that have TMA.
 
 Importing it loads neither torch nor nvFuser, and patches nothing: each name loads what it needs on first use.
 """
@@ -19,11 +19,13 @@ if TYPE_CHECKING:
     from tma_transpose.pytorch.cast import cast_transpose
     from tma_transpose.pytorch.fuse import fuse
     from tma_transpose.pytorch.permute import contiguous, permute, transpose
+    from tma_transpose.pytorch.quantize import Quantized, quantize
 
 __all__ = [
     "FaultWarning",
     "InvalidParams",
     "KernelFault",
+    "Quantized",
     "SetupError",
     "TransposeParams",
     "Unsupported",
@@ -37,6 +39,7 @@ __all__ = [
     "heuristics",
     "install",
     "permute",
+    "quantize",
     "schedule",
     "transpose",
     "tune",
@@ -51,6 +54,7 @@ _HOMES = {
     "tune": "perf.tune",
     **dict.fromkeys(("install", "uninstall", "enabled", "schedule", "axis_graph"), "nvfuser.api"),
     **dict.fromkeys(("permute", "transpose", "contiguous"), "pytorch.permute"),
+    **dict.fromkeys(("quantize", "Quantized"), "pytorch.quantize"),
 }
 sys.meta_path.append(MovedModules())
 

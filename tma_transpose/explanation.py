@@ -60,6 +60,10 @@ class Explanation:
         rows = [
             ("GPU", f"{plan.gpu.name} ({plan.gpu.architecture})"),
             ("kernel", str(self.kernel_name)),
+            *(
+                ("after", f"{OWN_RENDERER.render(one.kernel, plan.gpu).name}, {one.grid[0]} blocks")
+                for one in plan.earlier
+            ),
             ("parameters", repr(plan.params)),
             ("axes", " x ".join(map(str, plan.problem.sizes))),
             *((operand.name, move) for operand, move in moves),

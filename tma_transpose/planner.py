@@ -3,6 +3,7 @@
 from tma_transpose.errors import Unsupported
 from tma_transpose.heuristics import choose_params
 from tma_transpose.ir.problem import Problem
+from tma_transpose.planning.block_plan import plan_blocks
 from tma_transpose.planning.gpu import Gpu, require_tma
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
@@ -19,7 +20,7 @@ def make_plan(problem: Problem, gpu: Gpu, params: TransposeParams | None = None)
     if len(problem.sizes) > MAX_RANK:
         raise Unsupported(f"it has {len(problem.sizes)} axes that cannot be merged, and the limit is {MAX_RANK}")
     params = choose_params(problem, gpu, params)
-    plan = (plan_runs if params.method == "runs" else plan_tiles)(problem, params, gpu)
+    plan = {"runs": plan_runs, "blocks": plan_blocks}.get(str(params.method), plan_tiles)(problem, params, gpu)
     if (needed := _parameter_bytes(plan)) > MAX_PARAMETER_BYTES:
         raise Unsupported(f"its kernel parameters take {needed} bytes, and the limit is {MAX_PARAMETER_BYTES}")
     validate(plan)

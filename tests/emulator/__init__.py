@@ -6,7 +6,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tma_transpose.ir.problem import span
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import HEADERS
 from tma_transpose.runtime.arguments import Arguments
@@ -70,6 +69,7 @@ class EmulatedLauncher:
     def __call__(self, addresses, inputs=()):
         plan, problem = self.plan, self.plan.problem
         self._arguments.fill(addresses, inputs)
+        addresses = [address + operand.offset for operand, address in zip(problem.operands, addresses, strict=True)]
         for place, operand, m in self._arguments.tensor_maps:
             encoded = TensorMap(addresses[operand], m.strides, m.sizes, m.box, len(m.sizes), m.itemsize, m.swizzle)
             ctypes.memmove(place, ctypes.byref(encoded), ctypes.sizeof(encoded))
@@ -77,7 +77,7 @@ class EmulatedLauncher:
         for place, (operand, address) in enumerate(zip(problem.operands, addresses, strict=True)):
             ranges[2 * place : 2 * place + 2] = (
                 address,
-                address + span(problem.sizes, operand.strides) * operand.itemsize,
+                address + problem.span_of(operand) * operand.itemsize,
             )
         pointers = map(ctypes.addressof, (ranges, self._arguments.table))
         launch = Launch(plan.grid, plan.kernel.threads, plan.shared_bytes, len(addresses), *pointers)

@@ -11,13 +11,13 @@
 #define __noinline__
 #define __shared__
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 enum Fault { kDeadlock = 1, kOutOfBounds = 2, kMisaligned = 4, kSharedOverrun = 8, kUnfencedStore = 16 };
 struct Dim { unsigned x, y, z; };
 struct Launch { Dim grid; unsigned threads, shared_bytes, range_count; char** ranges; void** arguments; };
 
-static Dim threadIdx, blockIdx;
+static Dim threadIdx, blockIdx, gridDim;
 static Launch launch;
 static int faults;
 static long progress;
@@ -59,6 +59,18 @@ static void __syncthreads() {
   while (generation == mine) yield();
 }
 
+// It waits for the warp alone, so that it hides no missing barrier.
+static unsigned warp_calls[32];
+static int __reduce_max_sync(unsigned, int own) {
+  static int largest[32][2];
+  unsigned warp = threadIdx.x / 32, ticket = warp_calls[warp]++, round = ticket / 32;
+  int& found = largest[warp][round % 2];
+  if (ticket % 32 == 0 || own > found) found = own;
+  ++progress;
+  while (warp_calls[warp] / 32 == round) yield();
+  return found;
+}
+
 template <int... I> struct Places {};
 template <class... P, int... I> void unpack(void (*kernel)(P...), Places<I...>) { kernel(*(P*)launch.arguments[I]...); }
 template <class... P> void callKernel(void (*kernel)(P...)) { unpack(kernel, Places<__integer_pack(int(sizeof...(P)))...>{}); }
@@ -75,7 +87,8 @@ extern "C" int emulate(const Launch* requested) {
   constexpr long kStack = 1 << 17;
   static char* stacks = (char*)aligned_alloc(64, 1024 * kStack);
   launch = *requested, faults = waiting = 0;
-  auto [nx, ny, nz] = launch.grid;
+  memset(warp_calls, 0, sizeof warp_calls);
+  auto [nx, ny, nz] = gridDim = launch.grid;
   for (unsigned block = 0; block < nx * ny * nz; ++block) {
     blockIdx = {block % nx, block / nx % ny, block / nx / ny};
     memset(array, 0xff, launch.shared_bytes);

@@ -18,6 +18,9 @@ template <class Word> Word loadGlobal(const void* from) { return isSound(from, s
 template <class Word> void storeShared(char* to, Word word) { if (isSound(to, sizeof word, true)) *(Word*)to = word; }
 template <class Word> void storeGlobal(void* to, Word word) { if (isSound(to, sizeof word, false)) *(Word*)to = word; }
 
+template <class Word> void storeGlobalIf(bool wanted, void* to, Word word) { if (wanted) storeGlobal(to, word); }
+static void raiseGlobal(void* cell, int bits) { if (isSound(cell, 4, false)) *(int*)cell = max(*(int*)cell, bits); }
+
 static void initBarrier(char* barrier, unsigned count) { mbarrier::init(toSmem(barrier), count); }
 static void arriveAt(char*) { mbarrier::arriveExpectTX(0, 0); }
 static void arriveExpecting(char*, unsigned bytes) { mbarrier::arriveExpectTX(0, bytes); }
@@ -37,6 +40,8 @@ static void waitUntilBoxesAreRead() { finishStores(); }
 
 static float maxOrNan(float a, float b) { return a != a || b != b ? NAN : a > b || (a == b && signbit(b)) ? a : b; }
 static float minOrNan(float a, float b) { return -maxOrNan(-a, -b); }
+static unsigned joined(unsigned short low, unsigned short high) { return low | unsigned(high) << 16; }
+static unsigned maxOfPairs(unsigned a, unsigned b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 static float floatOfHalf(unsigned short bits) { return __half::decoded(bits); }
 static unsigned halvesOfE4M3s(unsigned short pair) { return __half::pair(__e4m3::decoded(pair), __e4m3::decoded(pair >> 8)); }
 static unsigned pairOfHalves(float low, float high) { return __half::pair(low, high); }

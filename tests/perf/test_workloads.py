@@ -41,6 +41,12 @@ def test_otherwise_the_message_names_the_cause(content, message, tmp_path):
 
 
 def test_the_shipped_and_the_random_workloads():
-    assert {workload.group for workload in read_workloads(SHIPPED)} == {"aligned", "fused", "ragged", "narrow"}
+    assert {workload.group for workload in read_workloads(SHIPPED)} == {
+        "aligned",
+        "fused",
+        "ragged",
+        "narrow",
+        "quantize",
+    }
     assert list(random_workloads(50)) == (some := list(random_workloads(50)))
     assert all(1e6 <= 2 * prod(w.shape) * w.dtype.itemsize <= 1e9 for w in some)

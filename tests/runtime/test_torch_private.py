@@ -34,7 +34,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
                 names = [f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names]
                 yield from (name for name in names if name.startswith("torch") and "._" in name)
             is_private = isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.endswith("__")
-            if is_private and ast.unparse(node.value) not in ("self", "fd"):  # `fd` is nvFuser's
+            if is_private and ast.unparse(node.value) not in ("self", "fd", "definition"):  # nvFuser's
                 yield ast.unparse(node)
 
     found = {path.name: names for path in (ROOT / "tma_transpose").rglob("*.py") if (names := [*private_names(path)])}

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tma_transpose.errors import InvalidParams, Unsupported
+from tma_transpose.heuristics.blocks import choose_blocks
 from tma_transpose.heuristics.method import fastest_method, is_output_smem_transpose, workable_modes
 from tma_transpose.heuristics.runs import choose_runs
 from tma_transpose.heuristics.tiles import choose_tiles
@@ -23,6 +24,10 @@ def choose_params(problem: Problem, gpu: Gpu, given: TransposeParams | None = No
     params = TransposeParams() if given is None else given
     if not isinstance(params, TransposeParams):
         raise TypeError(f"params must be a TransposeParams, not a {type(params).__name__}")
+    if problem.recipe:
+        return choose_blocks(problem, params)
+    if params.method == "blocks":
+        raise InvalidParams("method='blocks' is the kernel of `quantize`, and nothing is quantized. Drop it.")
     if params.method is None:
         params = replace(params, method=_choose_method(problem, gpu, params))
     _refuse_idle_fields(params)

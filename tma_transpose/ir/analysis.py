@@ -21,6 +21,11 @@ class Analysis:
     results: tuple[Result, ...]
 
 
+def amax_result(position: int) -> Result:
+    """The cell at this place among the inputs, for a value that `Expressions.problem` measures."""
+    return Result(TensorInfo((), (), "float32", 4), overwrites=position, is_returned=False)
+
+
 def analyze_permute(source: TensorInfo, dims: Sequence[int], itemsize: int, result: Result) -> Analysis:
     """It takes any dtype."""
     strides = tuple(source.strides[dim] for dim in dims)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import prod
+from math import gcd, prod
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir import views
@@ -32,7 +32,8 @@ class Value:
 class _Node:
     step: Step
     walk: Walk | None = None  # of a load
-    alignment: int = 0
+    alignment: int = 0  # of its tensor
+    start: int = 0  # elements into its tensor
     scalar: Scalar | None = None
 
 
@@ -70,7 +71,7 @@ class Expressions:
     def permute(self, value: Value, dims: Sequence[int]) -> Value:
         if list(dims) == sorted(dims):
             return value
-        node = self._viewed(value.node, lambda walk: views.permuted(walk, value.shape, dims))
+        node = self._viewed(value.node, lambda walk: (views.permuted(walk, value.shape, dims), 0))
         return Value(node, tuple(value.shape[dim] for dim in dims))
 
     def expand(self, value: Value, shape: tuple[int, ...]) -> Value:
@@ -78,43 +79,65 @@ class Expressions:
         if shape == value.shape:
             return value
         padded = (1,) * (len(shape) - len(value.shape)) + value.shape
-        return Value(self._viewed(value.node, lambda walk: views.expanded(walk, padded, shape)), shape)
+        return Value(self._viewed(value.node, lambda walk: (views.expanded(walk, padded, shape), 0)), shape)
 
-    def problem(self, outputs: Sequence[tuple[Value, TensorInfo]]) -> Problem:
+    def slice(self, value: Value, axis: int, kept: range) -> Value:
+        if len(kept) == value.shape[axis]:
+            return value
+        node = self._viewed(value.node, lambda walk: views.sliced(walk, value.shape, axis, kept))
+        return Value(node, (*value.shape[:axis], len(kept), *value.shape[axis + 1 :]))
+
+    def walks(self, *roots: int) -> list[Walk]:
+        """Of the loads beneath these nodes."""
+        return [walk for number in self._beneath(*roots) if (walk := self._nodes[number].walk) is not None]
+
+    def problem(self, outputs: Sequence[tuple[Value, TensorInfo]], measured: Sequence[Value] = ()) -> Problem:
+        """After the outputs comes an amax for each value of `measured`."""
+        stored = len(outputs)
+        for value in measured:
+            size = self.apply("abs", [self.cast(value, "float32")], "float32", value.shape)
+            outputs = [*outputs, (size, TensorInfo(value.shape, (0,) * len(value.shape), "float32", 4))]
         if len({prod(value.shape) for value, _ in outputs}) > 1:
             raise Unsupported("its outputs differ in size, so one loop cannot write them all")
-        stores: list[tuple[int, Walk]] = []
+        stores = []
         for value, tensor in outputs:
-            stores.append(self._in_input_order(value.node, views.walk_of(tensor.sizes, tensor.strides)))
-        used = self._beneath(*(node for node, _ in stores))
-        loads = {number: walk for number in used if (walk := self._nodes[number].walk) is not None}
-        if not loads:
-            raise Unsupported("it has no tensor inputs")
-        sizes = views.common_sizes([*loads.values(), *(walk for _, walk in stores)])
+            node, walk = self._in_input_order(value.node, views.walk_of(tensor.sizes, tensor.strides))
+            stores.append((node, tensor, walk))
+        sizes = views.common_sizes([*self.walks(*(node for node, _, _ in stores)), *(walk for _, _, walk in stores)])
+        problem = self.over_axes(sizes, stores)
+        if problem.program.is_copy:
+            return copy_problem(sizes, problem.operands[0].itemsize, *problem.operands)
+        operands = (replace(o, role="amax") if o.is_output and o.position >= stored else o for o in problem.operands)
+        return replace(problem, operands=tuple(operands)).simplified()
 
+    def over_axes(self, sizes: tuple[int, ...], stores: Sequence[tuple[int, TensorInfo, Walk]], *kept: int) -> Problem:
+        """The nodes of `kept` are the program's last results, and have no output."""
+        roots = [*(node for node, _, _ in stores), *kept]
+        if not self.walks(*roots):
+            raise Unsupported("it has no tensor inputs")
         operands, scalars, steps = [], [], []
-        place = {number: index for index, number in enumerate(used)}
-        for node in (self._nodes[number] for number in used):
+        place = {number: index for index, number in enumerate(self._beneath(*roots))}
+        for node in (self._nodes[number] for number in place):
             step = replace(node.step, sources=tuple(place[source] for source in node.step.sources))
             if node.walk is not None:
-                strides = views.strides_over(node.walk, sizes)
-                operands.append(Operand(False, int(step.detail), step.dtype, strides, node.alignment))
+                strides, start = views.strides_over(node.walk, sizes), node.start * ITEMSIZES[step.dtype]
+                operands.append(
+                    Operand(False, int(step.detail), step.dtype, strides, gcd(node.alignment, start), start)
+                )
                 step = replace(step, detail=len(operands) - 1)
             elif node.scalar is not None:
                 scalars.append(node.scalar)
                 step = replace(step, detail=len(scalars) - 1)
             steps.append(step)
-        for position, ((_, walk), (_, tensor)) in enumerate(zip(stores, outputs, strict=True)):
+        for position, (_, tensor, walk) in enumerate(stores):
             operands.append(Operand(True, position, tensor.dtype, views.strides_over(walk, sizes), tensor.alignment))
-        program = Program(tuple(steps), tuple(place[node] for node, _ in stores))
-        if program.is_copy:
-            return copy_problem(sizes, ITEMSIZES[steps[0].dtype], *operands)
-        return Problem(sizes, tuple(operands), program, tuple(scalars)).simplified()
+        return Problem(
+            sizes, tuple(operands), Program(tuple(steps), tuple(map(place.__getitem__, roots))), tuple(scalars)
+        )
 
     def _in_input_order(self, node: int, store: Walk) -> tuple[int, Walk]:
         """Visit an output in the memory order of its first whole input, so that outputs share their loads."""
-        walks = [walk for number in self._beneath(node) if (walk := self._nodes[number].walk) is not None]
-        sizes = views.common_sizes([*walks, store])
+        sizes = views.common_sizes([*self.walks(node), store])
         whole = [
             (self._nodes[number].step.detail, number, walk)
             for number in self._beneath(node)
@@ -141,10 +164,11 @@ class Expressions:
                 done[pending.pop()] = None
         return list(done)
 
-    def _viewed(self, root: int, view: Callable[[Walk], Walk]) -> int:
+    def _viewed(self, root: int, view: Callable[[Walk], tuple[Walk, int]]) -> int:
         copies: dict[int, int] = {}
         for number in self._beneath(root):
             node = self._nodes[number]
             step = replace(node.step, sources=tuple(copies[source] for source in node.step.sources))
-            copies[number] = self._add(replace(node, step=step, walk=None if node.walk is None else view(node.walk)))
+            walk, skipped = (None, 0) if node.walk is None else view(node.walk)
+            copies[number] = self._add(replace(node, step=step, walk=walk, start=node.start + skipped))
         return copies[root]

@@ -2,7 +2,7 @@
 
 
 def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
+    return (count + step - 1) // step
 
 
 def round_up(count: int, step: int) -> int:

@@ -3,14 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
+from typing import Literal
 
 from tma_transpose.ir.dtypes import CARRIERS, ITEMSIZES
 from tma_transpose.ir.integers import ceil_div
 from tma_transpose.ir.operations import OPERATIONS
+from tma_transpose.ir.recipes import Recipe
 
 MAX_ALIGNMENT = 16  # bytes; no access asks for more
 MAX_OPERANDS = 128  # with a tensor map each, their parameters stay inside the 32,764 bytes that a kernel may take
 MAX_OPERATIONS = 4096
+# The program loads and stores "values". An "amax" is one float32, raised to the largest of a result that is not stored.
+# The rest belong to a Recipe.
+Role = Literal["values", "amax", "data", "scales", "maxima", "offsets"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,9 @@ class Operand:
     dtype: str
     strides: tuple[int, ...]  # in elements, for each axis of the problem; 0 where it is broadcast
     alignment: int = MAX_ALIGNMENT  # the largest power of two, up to 16, that divides its address
+    offset: int = 0  # bytes from the start of its tensor, for a slice
+    role: Role = "values"
+    sizes: tuple[int, ...] | None = None  # where it lies over axes of its own, as many as the problem's
 
     @property
     def name(self) -> str:
@@ -101,6 +109,13 @@ class Problem:
     operands: tuple[Operand, ...]  # the inputs, then the outputs
     program: Program
     scalars: tuple[Scalar, ...] = ()
+    recipe: Recipe | None = None  # for the program's last result. The last scalar is then the floor of an amax.
+
+    def sizes_of(self, operand: Operand) -> tuple[int, ...]:
+        return operand.sizes or self.sizes
+
+    def span_of(self, operand: Operand) -> int:
+        return span(self.sizes_of(operand), operand.strides)
 
     @property
     def inputs(self) -> list[Operand]:
@@ -112,15 +127,18 @@ class Problem:
 
     @property
     def moved_bytes(self) -> int:
+        reads = 2 if self.recipe and self.recipe.measures_first and self.recipe.stage == "all" else 1
         return sum(
-            operand.itemsize * prod(size for size, stride in zip(self.sizes, operand.strides, strict=True) if stride)
-            for operand in self.operands
+            prod(size for size, stride in zip(self.sizes_of(o), o.strides, strict=True) if stride)
+            * o.itemsize
+            * (1 if o.is_output else reads)
+            for o in self.operands
         )
 
     @property
     def needs_wide_indices(self) -> bool:
         """The threshold leaves a bit for the offsets of a partial tile, which pass the end."""
-        return any(span(self.sizes, operand.strides) >= 2**30 for operand in self.operands)
+        return any(self.span_of(operand) >= 2**30 for operand in self.operands)
 
     def count_tiles(self, tile: Sequence[int]) -> int:
         """`tile` spans the last axes, and is 1 along those before."""
@@ -129,7 +147,10 @@ class Problem:
 
     def with_axes(self, axes: Sequence[tuple[int, int, int]]) -> "Problem":
         """The same problem over new axes, each given as (old axis, size, steps along the old axis)."""
-        operands = (replace(o, strides=tuple(o.strides[old] * step for old, _, step in axes)) for o in self.operands)
+        operands = (
+            o if o.sizes else replace(o, strides=tuple(o.strides[old] * step for old, _, step in axes))
+            for o in self.operands
+        )
         return replace(self, sizes=tuple(size for _, size, _ in axes), operands=tuple(operands))
 
     def reordered(self, order: Sequence[int]) -> "Problem":

@@ -1,4 +1,4 @@
-"""Permutes, broadcasts and reshapes as relabellings of strides.
+"""Permutes, broadcasts, reshapes and slices as relabellings of strides.
 
 A walk lists the (size, stride) factors, outermost first, that visit a tensor's memory in the
 row-major order of some value's elements. A reshape keeps that order, so it leaves the walk alone.
@@ -6,6 +6,7 @@ row-major order of some value's elements. A reshape keeps that order, so it leav
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain, pairwise
+from math import prod
 from operator import mul
 
 from tma_transpose.errors import Unsupported
@@ -30,6 +31,25 @@ def expanded(walk: Walk, shape: Sequence[int], wider: Sequence[int]) -> Walk:
     return _merged(chain.from_iterable(factors or [(size, 0)] for factors, size in axes))
 
 
+def sliced(walk: Walk, shape: Sequence[int], axis: int, kept: range) -> tuple[Walk, int]:
+    """The new walk, and how many elements further on it starts. Only an axis's outermost factor can be cut."""
+    axes = _by_axis(walk, shape)
+    (_, stride), *inner = axes[axis]
+    unit = prod(size for size, _ in inner)
+    if unit > 1 and (kept.start % unit or len(kept) % unit or kept.step > 1):
+        raise Unsupported("a slice cuts across axes that a reshape has joined")
+    axes[axis][0] = len(kept) // unit, stride * kept.step
+    return _merged(chain.from_iterable(axes)), kept.start // unit * stride
+
+
+def matrix_sizes(walks: Sequence[Walk], matrices: int, rows: int, columns: int) -> tuple[int, ...]:
+    """One or more batch axes, then those two, along each of which every walk has a plain stride."""
+    split = [_by_axis(walk, (matrices, rows, columns)) for walk in walks]
+    if any(len(factors) > 1 for _, *matrix in split for factors in matrix):
+        raise Unsupported("the rows or the columns that it quantizes are joined from axes that lie apart in memory")
+    return *(common_sizes(tuple(batch) for batch, _, _ in split) or (1,)), rows, columns
+
+
 def common_sizes(walks: Iterable[Walk]) -> tuple[int, ...]:
     """The fewest axes along which each of these equally long walks has plain strides."""
     cuts = {1}.union(*(accumulate((size for size, _ in reversed(walk)), mul) for walk in walks))
@@ -40,7 +60,8 @@ def common_sizes(walks: Iterable[Walk]) -> tuple[int, ...]:
 
 
 def strides_over(walk: Walk, sizes: Sequence[int]) -> tuple[int, ...]:
-    return tuple(stride for ((_, stride),) in _by_axis(walk, sizes))
+    """0 along an axis of size 1."""
+    return tuple(stride for ((_, stride),) in (factors or [(1, 0)] for factors in _by_axis(walk, sizes)))
 
 
 def _by_axis(walk: Walk, shape: Sequence[int]) -> list[list[Factor]]:

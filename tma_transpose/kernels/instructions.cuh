@@ -46,6 +46,19 @@ __device__ inline void storeGlobal(void* to, uint2 word) {
   asm volatile("st.global" PLAIN_STORE_HINT ".v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(word.x), "r"(word.y) : "memory");
 }
 
+// A predicate, where C++ would branch around each store and its address.
+__device__ inline void storeGlobalIf(bool wanted, void* to, uint2 word) {
+  asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %3, 0; @wanted st.global" PLAIN_STORE_HINT ".v2.b32 [%0], {%1, %2};}"
+               ::"l"(to), "r"(word.x), "r"(word.y), "r"(int(wanted)) : "memory");
+}
+
+__device__ inline void storeGlobalIf(bool wanted, void* to, unsigned char byte) {
+  asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted st.global" PLAIN_STORE_HINT ".b8 [%0], %1;}"
+               ::"l"(to), "r"(unsigned(byte)), "r"(int(wanted)) : "memory");
+}
+
+__device__ inline void raiseGlobal(void* cell, int bits) { atomicMax((int*)cell, bits); }
+
 // Barriers
 
 __device__ inline void initBarrier(char* barrier, unsigned arrivals) {
@@ -119,6 +132,18 @@ __device__ inline float maxOrNan(float a, float b) {
 
 __device__ inline float minOrNan(float a, float b) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+// The assembler merges this into the conversions that give its halves. A shift or a permute costs three instructions.
+__device__ inline unsigned joined(unsigned short low, unsigned short high) {
+  unsigned word;
+  asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
+  return word;
+}
+
+__device__ inline unsigned maxOfPairs(unsigned a, unsigned b) {
+  asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
 }
 

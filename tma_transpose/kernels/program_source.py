@@ -32,6 +32,10 @@ def scalar_declarations(program: Program) -> list[str]:
     return [f"{_type(step)} scalar{step.detail}" for step in program.steps if step.op in ("scalar", "cpu_scalar")]
 
 
+def program_argument(program: Program) -> str:
+    return f"Program{{{', '.join(f'scalar{n}' for n in range(len(scalar_declarations(program))))}}}"
+
+
 def unconverted(program: Program, result: int) -> int:
     """The step that `apply` hands to an output. A last cast is left to the store, which rounds floats in pairs."""
     step = program.steps[result]

@@ -57,3 +57,10 @@ def constants(wide_indices: bool, numbers: Mapping[str, int], lists: Mapping[str
     yield f"using Index = {'long long' if wide_indices else 'int'};"
     yield from (f"constexpr int k{name} = {int(value)};" for name, value in numbers.items())
     yield from (f"#define {name} {{{', '.join(map(str, values))}}}" for name, values in lists.items())
+
+
+def struct(name: str, comment: str, types: Mapping[str, str], numbers: Mapping[str, int]) -> Iterator[str]:
+    yield f"struct {name} {{  // {comment}"
+    yield from (f"  using {alias} = {text};" for alias, text in types.items())
+    yield f"  static constexpr int {', '.join(f'k{key} = {int(value)}' for key, value in numbers.items())};"
+    yield "};"

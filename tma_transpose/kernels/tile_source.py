@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from tma_transpose.ir.dtypes import DTYPES
-from tma_transpose.kernels.program_source import program_source, scalar_declarations, unconverted
+from tma_transpose.kernels.move_source import move_argument, move_structs
+from tma_transpose.kernels.program_source import program_argument, program_source, scalar_declarations
 from tma_transpose.kernels.source import HEADERS, Parameter, Source, constants, policy_macros
 from tma_transpose.planning.tile_kernel import TileKernel
 
@@ -46,26 +46,11 @@ def tile_source(kernel: TileKernel) -> Source:
 
 
 def _moves(kernel: TileKernel, offsets: dict[int | None, int]) -> Iterator[str]:
-    program = kernel.program
-    results = iter(program.results)
+    placed = {operand: {"SharedOffset": offset} for operand, offset in offsets.items()}
     for operand, move in enumerate(kernel.moves):
-        numbers = {
-            "IsOutput": move.is_output,
-            "ByTma": move.by_tma,
-            "IsCrossing": move.is_crossing,
-            "Vector": move.vector,
-            "HasSwizzledAxis": move.has_swizzled_axis,
-            "HasFreeAxis": move.has_free_axis,
-        }
         if move.by_tma:
-            numbers |= {"SharedOffset": offsets[operand], "RowBytes": kernel.row_bytes(move)}
-            numbers |= {"Boxes": kernel.boxes(move)}
-        yield f"struct Move{operand} {{  // {move.name}"
-        yield f"  using Type = {DTYPES[move.dtype].cuda};"
-        if move.is_output:
-            yield f"  using Value = {DTYPES[program.steps[unconverted(program, next(results))].dtype].cuda};"
-        yield f"  static constexpr int {', '.join(f'k{name} = {int(value)}' for name, value in numbers.items())};"
-        yield "};"
+            placed[operand] |= {"RowBytes": kernel.row_bytes(move), "Boxes": kernel.boxes(move)}
+    return move_structs(kernel.program, dict(enumerate(kernel.moves)), placed)
 
 
 def _parameters(kernel: TileKernel) -> dict[Parameter, str]:
@@ -80,6 +65,5 @@ def _parameters(kernel: TileKernel) -> dict[Parameter, str]:
 
 def _arguments(kernel: TileKernel) -> Iterator[str]:
     yield "tensor0.sizes"
-    yield f"Program{{{', '.join(f'scalar{n}' for n in range(len(scalar_declarations(kernel.program))))}}}"
-    for n, move in enumerate(kernel.moves):
-        yield f"{'Output' if move.is_output else 'Input'}<Move{n}>{{{{tensor{n}{f', &map{n}' * move.by_tma}}}}}"
+    yield program_argument(kernel.program)
+    yield from (move_argument(operand, move) for operand, move in enumerate(kernel.moves))

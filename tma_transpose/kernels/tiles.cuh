@@ -1,43 +1,12 @@
 // The kernel that planning/tile_kernel.py describes. tile_source.py defines its constants, moves and program.
 // A block takes one tile of the last two axes. Each thread takes sub-tiles of it, kWidth rows by kChunk columns.
-constexpr int kSwizzled = kRank - 2, kFree = kRank - 1;
-
-struct Strided {
-  char* data;
-  Index sizes[kRank], strides[kRank];
-};
-
-struct Tile {
-  Index origin[kRank];
-  int rows, columns;  // fewer than a whole tile's at the tensor's edges
-  char* shared;
-};
+#include <grid.cuh>
 
 // Where it starts in the tile. Its sides divide the tensor's, so it lies inside whole or not at all.
 struct SubTile {
   unsigned row, column;
   bool exists;
 };
-
-__device__ inline Tile findTile(const Index* sizes, char* shared) {
-  constexpr int order[] = GRID_ORDER, extents[] = TILE;
-  Tile tile;
-  unsigned rest = kFlatGrid ? blockIdx.x : blockIdx.z;
-  FOR_RANGE(place, 0, kRank) {
-    int axis = order[place];
-    unsigned index = place ? blockIdx.y : blockIdx.x;
-    if (kFlatGrid || place >= 2) {
-      unsigned tiles = (sizes[axis] + extents[axis] - 1) / extents[axis];
-      index = place == kRank - 1 ? rest : rest % tiles;
-      rest /= tiles;
-    }
-    tile.origin[axis] = Index(index) * extents[axis];
-  }
-  tile.rows = min(sizes[kSwizzled] - tile.origin[kSwizzled], Index(kTileSwizzled));
-  tile.columns = min(sizes[kFree] - tile.origin[kFree], Index(kTileFree));
-  tile.shared = shared;
-  return tile;
-}
 
 // Sub-tiles are dealt to lanes, then to warps and steps, along the free axis first each time.
 __device__ inline SubTile findSubTile(const Tile& tile, int step) {
@@ -48,25 +17,16 @@ __device__ inline SubTile findSubTile(const Tile& tile, int step) {
   return {row, column, int(row) < tile.rows && int(column) < tile.columns};
 }
 
-// An operand's sub-tile is a few lines, which run along its own innermost axis.
 template <class Move> struct Operand {
   using Type = typename Move::Type;
-  using Access = Vector<Type, Move::kVector>;
-  using Word = typename Access::Word;
   static constexpr bool kCrossing = Move::kIsCrossing;
-  static constexpr int kRows = Move::kHasSwizzledAxis ? kWidth : 1, kColumns = Move::kHasFreeAxis ? kChunk : 1;
-  static constexpr int kLines = kCrossing ? kColumns : kRows, kLength = kCrossing ? kRows : kColumns;
-  static constexpr int kAccesses = kLength / Move::kVector;
   static constexpr bool kIsInterleaved = kInterleaved && kCrossing;
 
   const Strided& tensor;
   const TensorMap* map;
 
   __device__ char* inGlobal(const Tile& tile, SubTile sub, int line, int along) const {
-    Index offset = 0;
-    FOR_RANGE(axis, 0, kSwizzled) offset += tile.origin[axis] * tensor.strides[axis];
-    Index rowStride = Move::kVector > 1 && kCrossing ? 1 : Move::kHasSwizzledAxis ? tensor.strides[kSwizzled] : 0;
-    Index columnStride = Move::kVector > 1 && !kCrossing ? 1 : Move::kHasFreeAxis ? tensor.strides[kFree] : 0;
+    Index offset = tensor.matrixAt(tile), rowStride = Lines<Move>::rowStride(tensor), columnStride = Lines<Move>::columnStride(tensor);
     offset += (tile.origin[kSwizzled] + Index(sub.row)) * rowStride + (tile.origin[kFree] + Index(sub.column)) * columnStride;
     offset += kCrossing ? line * columnStride + along * rowStride : line * rowStride + along * columnStride;
     return (char*)((Type*)tensor.data + offset);
@@ -97,7 +57,7 @@ template <class Move> struct Operand {
 };
 
 template <class Move> struct Input : Operand<Move> {
-  using Base = Operand<Move>;
+  using Base = Lines<Move>;
   static constexpr bool kIsAhead = kLoadsAhead && !Move::kByTma;
   typename Base::Access held[kIsAhead ? kSteps : 1][Base::kLines][Base::kAccesses] = {};
 
@@ -113,21 +73,19 @@ template <class Move> struct Input : Operand<Move> {
     }
   }
 
-  __device__ auto at(int step, int row, int column) const {
-    int line = (Base::kCrossing ? column : row) % Base::kLines, along = (Base::kCrossing ? row : column) % Base::kLength;
-    return held[kIsAhead ? step : 0][line][along / Move::kVector][along % Move::kVector];
-  }
+  __device__ auto at(int step, int row, int column) const { return Base::at(held[kIsAhead ? step : 0], row, column); }
 
   __device__ void beginTile(const Tile& tile) const { if constexpr (Move::kByTma) this->copyBoxes(tile); }
   __device__ void loadAhead(const Tile& tile, int step) { if constexpr (kIsAhead) load(tile, step); }
   __device__ void beginStep(const Tile& tile, int step) { if constexpr (!kIsAhead) load(tile, step); }
   __device__ void endStep(const Tile&, int) const {}
+  __device__ void endSteps(const Tile&) const {}
   __device__ void endTile(const Tile&) const {}
 };
 
 // It holds its values from before their last cast, which is cheaper in pairs, once they are in its own order.
 template <class Move> struct Output : Operand<Move> {
-  using Base = Operand<Move>;
+  using Base = Lines<Move>;
   typename Move::Value values[Base::kLines][Base::kLength];
 
   __device__ auto& at(int, int row, int column) { return Base::kCrossing ? values[column][row] : values[row][column]; }
@@ -147,13 +105,38 @@ template <class Move> struct Output : Operand<Move> {
     }
   }
 
+  __device__ void endSteps(const Tile&) const {}
   __device__ void endTile(const Tile& tile) const { if constexpr (Move::kByTma) this->copyBoxes(tile); }
+};
+
+// The largest of a result goes from thread to warp to block, and then into its cell.
+template <class Move> struct Amax : Operand<Move> {
+  float sizes[kWidth][kChunk], largest = 0;
+
+  __device__ float& at(int, int row, int column) { return sizes[row][column]; }
+
+  __device__ void beginTile(const Tile&) const {}
+  __device__ void loadAhead(const Tile&, int) const {}
+  __device__ void beginStep(const Tile&, int) const {}
+
+  __device__ void endStep(const Tile& tile, int step) {
+    float found = largest;
+    FOR_RANGE(row, 0, kWidth) FOR_RANGE(column, 0, kChunk) found = maxOrNan(found, sizes[row][column]);
+    if (findSubTile(tile, step).exists) largest = found;
+  }
+
+  __device__ void endSteps(const Tile& tile) const {
+    int bits = blockMaximum(bitCast<int>(largest), tile.shared + Move::kSharedOffset);
+    if (threadIdx.x == kThreads - 1) raiseGlobal(this->tensor.data, bits);
+  }
+
+  __device__ void endTile(const Tile&) const {}
 };
 
 template <class... Operands>
 __device__ __forceinline__ void transposeTile(const Index* sizes, const Program& program, Operands... operands) {
   alignas(1024) extern __shared__ char array[];
-  const Tile tile = findTile(sizes, array);
+  const Tile tile = findTile(sizes, array, blockIdx.x);
   if constexpr (kLoadedBytes > 0) {
     if (isElected()) {
       initBarrier(array + kBarrierOffset, 1);
@@ -171,6 +154,7 @@ __device__ __forceinline__ void transposeTile(const Index* sizes, const Program&
     FOR_RANGE(row, 0, kWidth) FOR_RANGE(column, 0, kChunk) program.apply(operands.at(step, row, column)...);
     (operands.endStep(tile, step), ...);
   }
+  (operands.endSteps(tile), ...);
   if constexpr (kStoresByTma) {
     fenceForBoxes();
     __syncthreads();

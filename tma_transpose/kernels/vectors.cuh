@@ -52,7 +52,7 @@ template <class T, int kCount> struct Vector {
       FOR_RANGE(i, 0, kRegisters) {
         const Value* own = values + i * kPerRegister;
         vector.registers[i] = pair(own);
-        if constexpr (sizeof(T) == 1 && kCount > 2) vector.registers[i] = __byte_perm(pair(own), pair(own + 2), 0x5410);
+        if constexpr (sizeof(T) == 1 && kCount > 2) vector.registers[i] = joined(pair(own), pair(own + 2));
       }
     }
     return vector;

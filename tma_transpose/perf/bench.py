@@ -25,8 +25,7 @@ def prepare(workload: Workload, names: Sequence[str]) -> dict[tuple[str, int], R
 
 
 def measure(workload: Workload, runs: Mapping[tuple[str, int], Run]) -> list[dict[str, Any]]:
-    inputs = workload.inputs("meta")
-    moved = sum(x.nbytes for x in (*inputs, *OPERATIONS[workload.op].function(workload.dims)(*inputs)))
+    moved = OPERATIONS[workload.op].moved_bytes(workload.dims, workload.inputs("meta"))
     sets = [workload.inputs("cuda") for _ in range(set_count(moved))]
     seconds, copy = time_replays({key: Replay(run, sets) for key, run in runs.items()}, copy_replays(moved))
     best = {name: min(found for (other, _), found in seconds.items() if other == name) for name, _ in seconds}

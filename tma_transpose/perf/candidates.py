@@ -13,6 +13,7 @@ from tma_transpose.errors import Unsupported
 from tma_transpose.explanation import choose_gpu
 from tma_transpose.nvfuser.stack import why_no_nvfuser
 from tma_transpose.perf.operations import OPERATIONS
+from tma_transpose.perf.quantize_peers import in_torchao
 from tma_transpose.perf.workloads import Workload
 from tma_transpose.planner import make_plan
 from tma_transpose.targets import analyze_target
@@ -24,12 +25,15 @@ NEED_NVFUSER = ("flag", "upstream", "nvfuser")
 
 def ours(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
     """The PyTorch calls. Where they would fall back, this raises."""
-    make_plan(analyze_target(_function(workload), inputs)[0].problem, choose_gpu(None, inputs))
+    operation = OPERATIONS[workload.op]
+    make_plan(analyze_target(operation.ours(workload.dims), inputs)[0].problem, choose_gpu(None, inputs))
+    if operation.in_ours:
+        return [operation.in_ours]
     return fused(workload, inputs) or [lambda x: [tt.permute(x, workload.dims)]]
 
 
 def fused(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
-    return [] if workload.op == "copy" else [tt.fuse(_function(workload), strict=True)]
+    return [] if workload.op == "copy" else [tt.fuse(OPERATIONS[workload.op].ours(workload.dims), strict=True)]
 
 
 def on_nvfuser(
@@ -83,6 +87,11 @@ def triton_tma(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
     return [partial(triton_transpose, tile) for tile in (32, 64, 128) if tile * tile * itemsize <= 64 * 1024]
 
 
+def torchao(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
+    run = in_torchao(inputs[0], workload.op.removeprefix("quantize_"))
+    return [run] if run else []
+
+
 def _function(workload: Workload) -> Run:
     return OPERATIONS[workload.op].function(workload.dims)
 
@@ -97,4 +106,5 @@ CANDIDATES: dict[str, Callable[[Workload, Sequence[Tensor]], list[Run]]] = {
     "compile": partial(compiled, "default"),
     "max_autotune": partial(compiled, "max-autotune-no-cudagraphs"),
     "triton": triton_tma,
+    "torchao": torchao,
 }

@@ -19,11 +19,21 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 
 def check_outputs(candidate: str, workload: Workload, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     """Copies are bit-exact. Arithmetic may differ from eager's, which rounds after every op, in the last bits."""
-    expected = OPERATIONS[workload.op].function(workload.dims)(*inputs)
-    for found, wanted in zip(outputs, expected, strict=True):
-        if (found.shape, found.dtype) != (wanted.shape, wanted.dtype) or not found.is_contiguous():
+    operation = OPERATIONS[workload.op]
+    expected = operation.function(workload.dims)(*inputs)
+    for place, (found, wanted) in enumerate(zip(outputs, expected, strict=True)):
+        is_scale = operation.block is not None and place % 2 == 1  # whose padding differs among the candidates
+        if (found.shape, found.dtype) != (wanted.shape, wanted.dtype) or not (found.is_contiguous() or is_scale):
             raise WrongResult(f"{candidate} on {workload.name}: {found.dtype} {found.shape}, strides {found.stride()}")
         if not same_bits(found, wanted):
-            epsilon = torch.finfo(found.dtype).eps * (4 if found.itemsize > 1 else 1) if workload.op != "copy" else 0
-            if not epsilon or not torch.allclose(found.double(), wanted.double(), rtol=epsilon, atol=epsilon):
+            relative, absolute = _tolerances(workload, found.dtype, is_scale)
+            if not relative or not torch.allclose(found.double(), wanted.double(), relative, absolute):
                 raise WrongResult(f"{candidate} on {workload.name}: its values differ from eager PyTorch's")
+
+
+def _tolerances(workload: Workload, dtype: torch.dtype, is_scale: bool) -> tuple[float, float]:
+    """A scale follows one element of x, and so has the precision of x's dtype."""
+    if workload.op == "copy":
+        return 0, 0
+    epsilon = torch.finfo(workload.dtype if is_scale else dtype).eps * (4 if is_scale or dtype.itemsize > 1 else 1)
+    return epsilon, 0 if is_scale else epsilon

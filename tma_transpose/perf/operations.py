@@ -9,6 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+import tma_transpose as tt
+from tma_transpose.errors import Unsupported
+from tma_transpose.ir.recipes import BLOCKS, WHOLE
+from tma_transpose.perf import quantize_peers
+
 Shape = tuple[int, ...]
 FP8 = torch.float8_e4m3fn
 
@@ -18,16 +23,28 @@ class Operation:
     """Both forms take P, which permutes into a contiguous result, and then the inputs."""
 
     in_torch: Callable[..., Any]
-    in_nvfuser: Callable[..., Any]  # takes nvFuser's `ops` first
+    in_nvfuser: Callable[..., Any] | None  # takes nvFuser's `ops` first
     second_shape: Callable[[Shape, Shape], Shape] | None = None  # from the input's shape and the output's
     casts_to: torch.dtype | None = None
+    in_ours: Callable[..., Any] | None = None  # where it is not `in_torch`, fused. It takes only the inputs.
+    block: str | None = None  # of its scales
+    has_amax: bool = False  # a cell of zero comes last among the inputs
 
     def inputs(self, shape: Shape, dims: Shape, dtype: torch.dtype, device: str) -> list[Tensor]:
         inputs = [random_tensor(shape, dtype, device)]
         if self.second_shape:
             second = self.second_shape(shape, tuple(shape[dim] for dim in dims))
             inputs.append(random_tensor(second, torch.float32 if self.casts_to else dtype, device))
-        return inputs
+        return inputs + [torch.zeros((), device=device)] * self.has_amax
+
+    def moved_bytes(self, dims: Shape, inputs: Sequence[Tensor]) -> int:
+        """A scale that spans a whole axis needs x twice."""
+        reads = 2 if self.block and BLOCKS[self.block][1] == WHOLE else 1
+        return reads * sum(x.nbytes for x in inputs) + sum(x.nbytes for x in self.function(dims)(*inputs))
+
+    def ours(self, dims: Shape) -> Callable[..., Any]:
+        """What `explain` and `fuse` take."""
+        return self.in_ours or self.function(dims)
 
     def function(self, dims: Shape) -> Callable[..., list[Tensor]]:
         def run(*inputs: Tensor) -> list[Tensor]:
@@ -36,12 +53,13 @@ class Operation:
         return run
 
     def definition(self, dims: Shape, inputs: Sequence[Tensor]) -> Any:
+        if self.in_nvfuser is None:
+            raise Unsupported("the flag does not quantize")
         return define(self.in_nvfuser, dims, inputs, self.casts_to or inputs[0].dtype)
 
 
 def define(body: Callable[..., Any], dims: Shape, inputs: Sequence[Tensor], dtype: torch.dtype) -> Any:
     """Symbolic sizes, contiguous inputs and contiguous outputs, as a user of nvFuser would write it."""
-    from tma_transpose.errors import Unsupported
     from tma_transpose.nvfuser.native import NVFUSER_DTYPES, nv
     from tma_transpose.runtime.signature import dtype_name
 
@@ -72,6 +90,22 @@ def _stretched(ops: Any, small: Any, like: Any) -> Any:
 
 def _gelu(ops: Any, x: Any) -> Any:
     return ops.mul(ops.mul(x, 0.5), ops.add(ops.erf(ops.mul(x, math.sqrt(0.5))), 1.0))
+
+
+def _swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return functional.silu(gate) * up
+
+
+def _quantizing(name: str) -> Operation:
+    block = BLOCKS[name] if all(BLOCKS[name]) else name
+    return Operation(
+        lambda _, x: quantize_peers.in_torch(x, name), None, in_ours=lambda x: tt.quantize(x, block), block=name
+    )
+
+
+def _cast_both(permuted: Any, x: Tensor, scale: Tensor) -> list[Tensor]:
+    return [q := (x.float() * scale).clamp(-448, 448).to(FP8), permuted(q)]
 
 
 OPERATIONS = {
@@ -106,9 +140,24 @@ OPERATIONS = {
         lambda ops, P, x: [P(ops.abs(x)), P(ops.neg(x))],
     ),
     "cast_both": Operation(
-        lambda P, x, scale: [q := (x.float() * scale).clamp(-448, 448).to(FP8), P(q)],
+        _cast_both,
         lambda ops, P, x, scale: [q := ops.clamp(ops.mul(x, scale), -448.0, 448.0), P(q)],
         lambda *_: (),
         casts_to=FP8,
+    ),
+    "delayed": Operation(
+        lambda P, x, scale, _: [*_cast_both(P, x, scale), x.abs().amax().float()],
+        None,
+        lambda *_: (),
+        casts_to=FP8,
+        in_ours=lambda x, scale, amax: [*tt.cast_transpose(x, FP8, scale, amax=amax), amax],
+        has_amax=True,
+    ),
+    **{f"quantize_{name}": _quantizing(name) for name in BLOCKS},
+    "swiglu_1x128": Operation(
+        lambda _, x: quantize_peers.in_torch(_swiglu(x), "1x128"),
+        None,
+        in_ours=tt.fuse(lambda x: tt.quantize(_swiglu(x), (1, 128)), strict=True),
+        block="1x128",
     ),
 }

@@ -104,15 +104,17 @@ def _earlier_rows(path: Path, facts: dict[str, Any]) -> list[dict[str, Any]]:
 def _sweep_workload(
     workload: Workload, points: dict[str, Point], gpu: Gpu, timed: bool, consumer: bool, renderer: Renderer
 ) -> Iterator[list[dict[str, Any]]]:
-    inputs = workload.inputs("cuda" if timed else "meta")
+    inputs, operation = workload.inputs("cuda" if timed else "meta"), OPERATIONS[workload.op]
     try:
-        analysis, arguments = analyze_target(OPERATIONS[workload.op].function(workload.dims), inputs)
+        analysis, arguments = analyze_target(operation.ours(workload.dims), inputs)
     except Unsupported as refusal:
         yield [_blank_row(label, point, 0) | {"reason": str(refusal)} for label, point in points.items()]
         return
     moved = analysis.problem.moved_bytes
     if trials := Trials(analysis, arguments, consumer, renderer) if timed else None:
-        check_outputs("the heuristic", workload, inputs, trials.expected)
+        # What a quantizing kernel stores has padding and scratch, which only the call itself leaves out.
+        outputs = operation.in_ours(*inputs) if operation.in_ours else trials.expected
+        check_outputs("the heuristic", workload, inputs, outputs)
     labels = list(points)
     for start in range(0, len(labels), BATCH):
         rows = {label: _blank_row(label, points[label], moved) for label in labels[start : start + BATCH]}

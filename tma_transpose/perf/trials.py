@@ -1,7 +1,7 @@
 """Compiles and times many plans for one problem. The sweep and `tune` share it."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -18,16 +18,17 @@ from tma_transpose.perf.timing import Replay, copy_replays, set_count, time_repl
 from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime.binaries import Binary, binary_of
 from tma_transpose.runtime.call import Call
-from tma_transpose.runtime.launch import Launcher
+from tma_transpose.runtime.launch import launcher_of
 
 
 def compile_plans(plans: Iterable[Plan], renderer: Renderer = OWN_RENDERER) -> list[Binary]:
     """NVRTC, which takes most of the time, runs in parallel."""
-    keys = [(plan.kernel, plan.gpu, renderer) for plan in plans]
+    plans = list(plans)
+    keys = [(one.kernel, one.gpu, renderer) for plan in plans for one in plan.passes]
     pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
     try:
         found = {key: pool.submit(binary_of, *key) for key in dict.fromkeys(keys)}
-        return [found[key].result() for key in keys]
+        return [found[plan.kernel, plan.gpu, renderer].result() for plan in plans]
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -54,22 +55,29 @@ class Trials:
             self._sets.append((inputs, outputs))
         self._copies = copy_replays(problem.moved_bytes)
         launcher = Call(analysis, self._device, renderer=renderer).launcher
+        self._poison()
         self.expected = [output.clone() for output in self._launch(launcher, *self._sets[0])]
 
     def measure(self, plans: Sequence[Plan]) -> tuple[list[float], float]:
         """Seconds for each plan, and for a copy. Each must first give the same bits as the heuristic's plan."""
         replays = {}
         for place, plan in enumerate(plans):
-            _, outputs = self._sets[0]
-            for output in outputs:
-                _memory(output, torch.uint8).fill_(0xFF)
-            replays[place] = Replay(partial(self._launch, Launcher(plan, self._device, self._renderer)), self._sets)
+            outputs = self._poison()
+            replays[place] = Replay(partial(self._launch, launcher_of(plan, self._device, self._renderer)), self._sets)
             if not all(map(same_bits, outputs, self.expected)):
                 raise WrongResult(f"{plan.params} and the heuristic's parameters give different values")
         seconds, copy = time_replays(replays, self._copies)
         return list(seconds.values()), copy
 
-    def _launch(self, launcher: Launcher, inputs: Sequence[Any], outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _poison(self) -> list[Tensor]:
+        _, outputs = self._sets[0]
+        for output in outputs:
+            _memory(output, torch.uint8).fill_(0xFF)
+        return outputs
+
+    def _launch(
+        self, launcher: Callable[..., None], inputs: Sequence[Any], outputs: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
         launcher([x.data_ptr() for x in (*(inputs[place] for place in self._sources), *outputs)], inputs)
         if self._consumer:
             for output in outputs:

@@ -40,7 +40,8 @@ def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = 
     if not sizes or min(sizes) < 1:
         raise ValueError(f"shape {shape!r} needs one or more sizes, each at least 1")
     axes = list(range(len(sizes)))
-    order = tuple(dim + len(sizes) * (dim < 0) for dim in _integers("dims", dims)) or (*axes[:-2], *axes[:-3:-1])
+    swapped = *axes[:-2], *axes[:-3:-1]
+    order = tuple(dim + len(sizes) * (dim < 0) for dim in _integers("dims", dims)) or swapped
     if sorted(order) != axes:
         raise ValueError(f"dims {dims!r} must name each of the {len(sizes)} axes of shape {shape!r} once")
     if not isinstance(element := vars(torch).get(dtype.removeprefix("torch.")), torch.dtype):
@@ -49,6 +50,10 @@ def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = 
         raise ValueError(f"op {op!r} is not one of {', '.join(OPERATIONS)}")
     if op != "copy" and (not element.is_floating_point or element.itemsize == 1):
         raise ValueError(f"op {op!r} needs float16, bfloat16, float32 or float64, not {dtype}")
+    if OPERATIONS[op].in_ours and (len(sizes) < 2 or order != swapped or element == torch.float64):
+        raise ValueError(f"op {op!r} swaps the last two axes of a float16, bfloat16 or float32 tensor")
+    if op == "swiglu_1x128" and sizes[-1] % 2:
+        raise ValueError(f"op {op!r} halves the last axis, and shape {shape!r} ends in an odd size")
     name = name or f"{op}_{dtype.removeprefix('torch.')}_{'x'.join(map(str, sizes))}"
     return Workload(name, group or "own", op, element, sizes, order)
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args
 
 from tma_transpose.errors import InvalidParams
 
-Method = Literal["tma", "registers", "runs"]
+Method = Literal["tma", "registers", "runs", "blocks"]
 TileOrder = Literal["output", "input"]
 CachePolicy = Literal["normal", "evict_first", "evict_last"]
 

@@ -20,7 +20,7 @@ class Buffer:
     """A piece of the dynamic shared-memory arena."""
 
     name: str
-    use: str  # "tile" for a tensor box, "run" for a linear copy, or "barrier"
+    use: str  # "tile" for a tensor box, "run" for a linear copy, "barrier", or "scratch" that only threads touch
     offset: int
     size: int
     swizzle: int = 0
@@ -29,7 +29,7 @@ class Buffer:
     @property
     def alignment(self) -> int:
         """What the hardware needs. A swizzle's pattern repeats every 8 rows."""
-        return 8 * self.swizzle or {"tile": 128, "run": 16, "barrier": BARRIER_BYTES}[self.use]
+        return 8 * self.swizzle or {"tile": 128, "run": 16, "scratch": 16, "barrier": BARRIER_BYTES}[self.use]
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,11 @@ class Plan:
     grid: tuple[int, int, int]
     tensor_maps: tuple[TensorMap | None, ...]  # for each operand
     notes: tuple[str, ...] = ()  # why operands are not moved by a tensor map
+    earlier: tuple["Plan", ...] = ()  # launched first, on the same operands
+
+    @property
+    def passes(self) -> tuple["Plan", ...]:
+        return *self.earlier, self
 
     @property
     def shared_bytes(self) -> int:

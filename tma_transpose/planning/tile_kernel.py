@@ -26,10 +26,23 @@ class Move:
     vector: int  # elements in one access of a thread
     has_swizzled_axis: bool = True  # False where it is broadcast
     has_free_axis: bool = True
+    is_amax: bool = False
 
     @property
     def itemsize(self) -> int:
         return ITEMSIZES[self.dtype]
+
+    def describe_plainly(self) -> str:
+        if self.is_amax:
+            return "one atomic maximum for each block"
+        return f"plain {self.vector * self.itemsize}-byte {'stores' if self.is_output else 'loads'}"
+
+
+def maximum_accesses(name: str, threads: int) -> Iterator[SharedAccess]:
+    """Those of `blockMaximum`: each warp writes a word, and reads them all."""
+    warp, lane = np.ix_(range(threads // WARP), range(WARP))
+    yield SharedAccess(name, True, 4, np.where(lane == 0, warp * 4, -1))
+    yield SharedAccess(name, False, 4, warp * 0 + lane % (threads // WARP) * 4)
 
 
 @dataclass(frozen=True)
@@ -107,6 +120,10 @@ class TileKernel:
             buffers += (Buffer(move.name, "tile", offset, self.tile_bytes(move), self.swizzle(move), operand),)
         if not all(move.is_output for _, move in staged):
             buffers += (Buffer("barrier", "barrier", arena_bytes(buffers), BARRIER_BYTES),)
+        for operand, move in enumerate(self.moves):
+            if move.is_amax:
+                offset = round_up(arena_bytes(buffers), VECTOR_BYTES)
+                buffers += (Buffer(move.name, "scratch", offset, self.threads // WARP * 4, operand=operand),)
         return buffers
 
     def shared_accesses(self) -> Iterator[SharedAccess]:
@@ -118,6 +135,8 @@ class TileKernel:
         swizzled = (warp // warps_free * self.lanes_swizzled + lane // self.lanes_free) * self.width + down
         free = chunk_index * self.chunk + across
         for move in self.moves:
+            if move.is_amax:
+                yield from maximum_accesses(move.name, self.threads)
             if not move.by_tma:
                 continue
             if move.is_crossing:
@@ -134,10 +153,9 @@ class TileKernel:
         return [self._describe(move) for move in self.moves]
 
     def _describe(self, move: Move) -> str:
-        verb = "store" if move.is_output else "load"
-        accesses = f"{move.vector * move.itemsize}-byte"
         if not move.by_tma:
-            return f"plain {accesses} {verb}s"
+            return move.describe_plainly()
+        verb, accesses = "store" if move.is_output else "load", f"{move.vector * move.itemsize}-byte"
         swizzle = f"{self.swizzle(move)}-byte swizzle" if self.swizzle(move) else "no swizzle"
         box = "x".join(map(str, self.box(move)))
         return f"TMA {verb}, {self.boxes(move)} x box {box}, {swizzle}, {accesses} shared accesses"

@@ -60,7 +60,7 @@ def plan_tiles(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
         tensor_map(kernel, problem, operand, move) if move.by_tma else None
         for operand, move in zip(problem.operands, moves, strict=True)
     )
-    notes = tuple(filter(None, (tma_obstacle(problem, operand, gpu) for operand in problem.operands)))
+    notes = tuple(filter(None, (tma_obstacle(problem, o, gpu) for o in problem.operands if o.role == "values")))
     return Plan(problem, params, gpu, kernel, (x, y, z), maps, notes)
 
 
@@ -91,7 +91,8 @@ def _move(problem: Problem, operand: Operand, params: TransposeParams, gpu: Gpu)
     vector = gcd(held, operand.widest_vector(len(problem.sizes) - (2 if crossing else 1)))
     by_tma = moves_by_tma(problem, operand, params, gpu)
     swizzled, free = operand.strides[-2:]
-    return Move(operand.name, operand.dtype, operand.is_output, by_tma, crossing, vector, swizzled != 0, free != 0)
+    axes, is_amax = (swizzled != 0, free != 0), operand.role == "amax"
+    return Move(operand.name, operand.dtype, operand.is_output, by_tma, crossing, vector, *axes, is_amax)
 
 
 def _spanning_outputs(problem: Problem, moves: list[Move]) -> tuple[Move, ...]:

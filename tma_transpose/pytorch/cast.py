@@ -1,29 +1,41 @@
 """`cast_transpose`: a scaled, saturating cast, written in both layouts from one read."""
 
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import combinations
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from tma_transpose.ir.analysis import Analysis, Result
+from tma_transpose.ir.analysis import Analysis, Result, amax_result
 from tma_transpose.ir.dtypes import DTYPES
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
-from tma_transpose.ir.problem import Scalar, dense_strides
-from tma_transpose.pytorch.permute import REMEMBERED_SHAPES, transpose
-from tma_transpose.pytorch.portable import call_or_none, is_dtensor
-from tma_transpose.pytorch.tracing import is_being_fused
+from tma_transpose.ir.problem import Scalar, dense_strides, span
+from tma_transpose.pytorch import shards
+from tma_transpose.pytorch.permute import REMEMBERED_SHAPES, check_out, new_output, permute, refuse_overlap, transpose
+from tma_transpose.pytorch.portable import call_or_none, is_direct, is_dtensor
+from tma_transpose.pytorch.tracing import current_trace
 from tma_transpose.runtime.call import Call
-from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, info_of, is_lazy, signature
-from tma_transpose.runtime.torch_private import is_observed
+from tma_transpose.runtime.signature import Signature, dtype_name, info_of, is_lazy, signature
 
 FLOATS = {getattr(torch, name) for name, dtype in DTYPES.items() if dtype.kind == "float"}
 
 
-def cast_transpose(x: Tensor, dtype: torch.dtype, scale: Tensor | float | None = None) -> tuple[Tensor, Tensor]:
-    """Returns `q = (x * scale).to(dtype)` and `q.mT`, both contiguous.
+def cast_transpose(
+    x: Tensor,
+    dtype: torch.dtype,
+    scale: Tensor | float | None = None,
+    *,
+    amax: Tensor | None = None,
+    out: Sequence[Tensor] | None = None,
+    pad: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Returns `q = (x * scale).to(dtype)` and `q.mT`, both contiguous. There is no gradient.
 
     The product is taken in float32, or in float64 for such an `x`, and saturates on its way to fp8.
-    `scale` is a number, or a tensor that broadcasts to `x`. There is no gradient, and no amax.
+    `scale` is a number, or a tensor that broadcasts to `x`. `amax`, a float32 tensor of one element, is raised to
+    the largest `x.abs()`. `out` receives the pair of results, and `pad` rounds both pitches up to 16 bytes.
     """
     if x.dim() < 2 or x.dtype not in FLOATS or dtype not in FLOATS:
         raise ValueError(
@@ -35,17 +47,30 @@ def cast_transpose(x: Tensor, dtype: torch.dtype, scale: Tensor | float | None =
         _check_scale(x, tensor)
     if x.requires_grad or (tensor is not None and tensor.requires_grad):
         x, tensor = x.detach(), None if tensor is None else tensor.detach()
-    is_compiling = torch.compiler.is_compiling()
-    is_watched = is_compiling or is_observed()
-    if is_dtensor(x) or (is_watched and not is_compiling and is_being_fused()):
-        return (cast := _cast(x, dtype, tensor, number).contiguous()), transpose(cast)
-    is_direct = not is_watched and all(map(_is_bare, (x, tensor)))
-    results: tuple[Tensor, Tensor] = (_run if is_direct else _cast_transpose_op)(x, dtype, tensor, number)
-    return results
+    if amax is not None:
+        _check_amax(x, amax)
+        amax = amax.detach() if amax.requires_grad else amax
+    if out is not None:
+        _check_pair(x, dtype, out, pad)
+    elif not is_direct(x) and (is_dtensor(x) or current_trace() is not None):
+        return _in_steps(x, dtype, tensor, number, amax, pad)
+    elif amax is not None or pad:
+        out = [new_output(x, dims, pad, dtype) for dims in _orders(x)]
+    else:
+        run = _run if is_direct(x, tensor) else _cast_transpose_op
+        results: tuple[Tensor, Tensor] = run(x, dtype, tensor, number)
+        return results
+    if is_direct(x, tensor, amax, *out):
+        _run_into(x, tensor, number, amax, out[0], out[1])
+        torch.autograd.graph.increment_version(out if amax is None else [*out, amax])
+    else:
+        _cast_transpose_out_op(x, tensor, number, amax, out[0], out[1])
+    return out[0], out[1]
 
 
-def _is_bare(x: Tensor | None) -> bool:
-    return x is None or (type(x) in PLAIN_TYPES and not is_lazy(x))
+def _orders(x: Tensor) -> tuple[list[int], list[int]]:
+    same = list(range(x.dim()))
+    return same, [*same[:-2], same[-1], same[-2]]
 
 
 def _check_scale(x: Tensor, scale: Tensor) -> None:
@@ -58,6 +83,22 @@ def _check_scale(x: Tensor, scale: Tensor) -> None:
         raise ValueError(f"scale has shape {tuple(scale.shape)}, which does not broadcast to {tuple(x.shape)}")
 
 
+def _check_amax(x: Tensor, amax: Tensor) -> None:
+    if not isinstance(amax, Tensor) or is_dtensor(amax):
+        raise ValueError(f"amax must be a float32 tensor of one element, not a {type(amax).__name__}")
+    if amax.dtype != torch.float32 or amax.numel() != 1:
+        raise ValueError(f"amax must be a float32 tensor of one element, not {amax.dtype} of shape {tuple(amax.shape)}")
+    if amax.device != x.device:
+        raise ValueError(f"amax is on {amax.device}, and x is on {x.device}")
+
+
+def _check_pair(x: Tensor, dtype: torch.dtype, out: Sequence[Tensor], pad: bool) -> None:
+    if not isinstance(out, tuple | list) or len(out) != 2 or not all(isinstance(one, Tensor) for one in out):
+        raise ValueError("out must be a pair of tensors: the cast, and its transpose")
+    for place, dims in enumerate(_orders(x)):
+        check_out(x, dims, out[place], pad, dtype, f"out[{place}]")
+
+
 def _working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
@@ -65,14 +106,37 @@ def _working_dtype(dtype: torch.dtype) -> torch.dtype:
 def _cast(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> Tensor:
     working = _working_dtype(x.dtype)
     product = x.to(working) * (number if scale is None else scale.to(working))
-    if dtype.itemsize == 1:
+    # A kernel's own cast saturates, to any fp8 type but one.
+    if dtype.itemsize == 1 and (dtype == torch.float8_e8m0fnu or current_trace() is None):
         product = product.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
     return product.to(dtype)
 
 
+def _largest(x: Tensor) -> Tensor:
+    return x.float().abs().amax() if x.numel() else x.new_zeros((), dtype=torch.float32)
+
+
+def _in_steps(
+    x: Any, dtype: torch.dtype, scale: Tensor | None, number: float, amax: Tensor | None, pad: bool
+) -> tuple[Tensor, Tensor]:
+    """As calls that a DTensor has rules for, and that `fuse` joins."""
+    x = shards.without_partial_sums(x) if is_dtensor(x) else x
+    cast = _cast(x, dtype, scale, number)
+    results = permute(cast, _orders(x)[0], pad=True) if pad else cast.contiguous(), transpose(cast, pad=pad)
+    if amax is not None and (trace := current_trace()) is not None:
+        trace.raise_amax(amax, x)
+    elif amax is not None:
+        cut = [dim for dim, place in enumerate(x.placements) if not place.is_replicate()]
+        amax.clamp_(min=shards.largest_over(x, cut, _largest(x.to_local()).view(torch.int32)).view(torch.float32))
+    return results
+
+
+def _on_one_device(x: Tensor, scale: Tensor | None, number: float) -> tuple[Tensor | None, float]:
+    return (None, scale.item()) if scale is not None and scale.device != x.device else (scale, number)
+
+
 def _run(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> tuple[Tensor, Tensor]:
-    if scale is not None and scale.device != x.device:
-        number, scale = scale.item(), None
+    scale, number = _on_one_device(x, scale, number)
     if (call := _planned(signature(x), dtype, None if scale is None else signature(scale))) is None:
         cast = x.new_empty(x.shape, dtype=dtype).copy_(_cast(x, dtype, scale, number))
         return cast, transpose(cast)
@@ -80,14 +144,52 @@ def _run(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> 
     return cast, transposed
 
 
+def _run_into(x: Tensor, scale: Tensor | None, number: float, amax: Tensor | None, out: Tensor, out_t: Tensor) -> None:
+    written = {"out[0]": out, "out[1]": out_t} | ({} if amax is None else {"amax": amax})
+    _refuse_shared_memory(written)
+    scale, number = _on_one_device(x, scale, number)
+    targets = signature(out), signature(out_t)
+    call = _planned(signature(x), out.dtype, None if scale is None else signature(scale), targets, amax is not None)
+    if call is not None:
+        call([x, number if scale is None else scale, *written.values()])
+        return
+    cast = _cast(x, out.dtype, scale, number)
+    if amax is not None and x.numel():
+        amax.clamp_(min=_largest(x))
+    out.copy_(cast)
+    out_t.copy_(cast.mT)
+
+
+def _refuse_shared_memory(written: dict[str, Tensor]) -> None:
+    ranges = {}
+    for name, tensor in written.items():
+        refuse_overlap(tensor, name)
+        if is_lazy(tensor):
+            raise ValueError(f"{name} is a lazily negated view. Pass a plain tensor.")
+        if tensor.numel() and not tensor.is_meta:
+            ranges[name] = (start := tensor.data_ptr()), start + span(tensor.shape, tensor.stride()) * tensor.itemsize
+    for (first, (start, end)), (second, (other_start, other_end)) in combinations(ranges.items(), 2):
+        if start < other_end and other_start < end:
+            raise ValueError(f"{first} and {second} overlap in memory, and both are written")
+
+
 @lru_cache(REMEMBERED_SHAPES)
-def _planned(source: Signature, dtype: torch.dtype, scale: Signature | None) -> Call | None:
+def _planned(
+    source: Signature,
+    dtype: torch.dtype,
+    scale: Signature | None,
+    targets: tuple[Signature, ...] = (),
+    has_amax: bool = False,
+) -> Call | None:
     if 0 in source[0]:
         return None
-    return call_or_none(source[3], lambda: Call(_analyze(source, dtype, scale), source[3]))
+    return call_or_none(source[3], lambda: Call(_analyze(source, dtype, scale, targets, has_amax), source[3]))
 
 
-def _analyze(source: Signature, dtype: torch.dtype, scale: Signature | None) -> Analysis:
+def _analyze(
+    source: Signature, dtype: torch.dtype, scale: Signature | None, targets: Sequence[Signature], has_amax: bool
+) -> Analysis:
+    """The call's inputs are x, the scale, the two targets and the amax."""
     shape, working, expressions = tuple(source[0]), dtype_name(_working_dtype(source[2])), Expressions()
 
     def load(position: int, key: Signature) -> Value:
@@ -99,11 +201,12 @@ def _analyze(source: Signature, dtype: torch.dtype, scale: Signature | None) -> 
         limits = (expressions.constant(limit, working) for limit in (torch.finfo(dtype).min, torch.finfo(dtype).max))
         product = expressions.apply("clamp", [product, *limits], working, shape)
     cast = expressions.cast(product, dtype_name(dtype))
-    crossed = expressions.permute(cast, (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
-    stores = [
-        (value, TensorInfo(value.shape, dense_strides(value.shape), dtype_name(dtype))) for value in (cast, crossed)
+    values = cast, expressions.permute(cast, (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
+    results = [Result(info_of(target), overwrites=place) for place, target in enumerate(targets, 2)] or [
+        Result(TensorInfo(value.shape, dense_strides(value.shape), dtype_name(dtype))) for value in values
     ]
-    return Analysis(expressions.problem(stores), tuple(Result(tensor) for _, tensor in stores))
+    stores = [(value, result.tensor) for value, result in zip(values, results, strict=True)]
+    return Analysis(expressions.problem(stores, [load(0, source)] * has_amax), (*results, *[amax_result(4)] * has_amax))
 
 
 @torch.library.custom_op("tma_transpose::cast_transpose", mutates_args=())
@@ -114,3 +217,8 @@ def _cast_transpose_op(x: Tensor, dtype: torch.dtype, scale: Tensor | None, numb
 @_cast_transpose_op.register_fake
 def _new_outputs(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(x.mT.shape, dtype=dtype)
+
+
+_cast_transpose_out_op = torch.library.custom_op(
+    "tma_transpose::cast_transpose_out", _run_into, mutates_args=("amax", "out", "out_t")
+)

@@ -1,4 +1,4 @@
-"""`fuse`: a function of permutes, reshapes and pointwise torch ops, as one kernel."""
+"""`fuse`: a function of permutes, reshapes, slices and pointwise torch ops, as one kernel."""
 
 import functools
 import sys
@@ -14,11 +14,12 @@ from torch import Tensor
 from tma_transpose.errors import FaultWarning, InvalidParams, KernelFault, SetupError, Unsupported
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.planning.params import TransposeParams
+from tma_transpose.pytorch.nodes import root_of
 from tma_transpose.pytorch.portable import has_kernels
 from tma_transpose.pytorch.tracing import Memo, NoKernels, Trace
 from tma_transpose.pytorch.translation import Translation
 from tma_transpose.runtime.call import Call
-from tma_transpose.runtime.torch_private import is_observed, storage_identity, tree_flatten, tree_unflatten
+from tma_transpose.runtime.torch_private import is_observed, tree_flatten, tree_unflatten
 
 REMEMBERED_TORCH_CALLS = 2048
 REMEMBERED_ANALYSES = 256
@@ -39,7 +40,16 @@ class Outcome:
 
     def arguments(self, inputs: Sequence[Tensor]) -> list[Any]:
         assert self.translation is not None
-        return [inputs[item[0]] if isinstance(item, tuple) else item for item in self.translation.arguments]
+        return [
+            _viewed(inputs[item[0]], *item[1:]) if isinstance(item, tuple) else item
+            for item in self.translation.arguments
+        ]
+
+
+def _viewed(base: Tensor, view: Tensor | None = None) -> Tensor:
+    if view is None:
+        return base
+    return base.as_strided(view.shape, view.stride(), base.storage_offset() + view.storage_offset())
 
 
 class Fused:
@@ -83,8 +93,10 @@ class Fused:
             result = self.fn(*args, **kwargs)
         leaves, structure = ([result], None) if isinstance(result, Tensor) else tree_flatten(result)
         fakes = _traced_results(memo, leaves)
-        if (key := ("results", *map(id, fakes))) not in memo.results:
-            outcome = find_outcome(memo, fakes)
+        if trace.has_gradients and any(root_of(memo.nodes, fake).name != "quantize" for fake in fakes):
+            raise Unsupported("an input requires a gradient, which a fused kernel does not record")
+        if (key := ("results", *map(id, fakes), *((id(cell), id(x)) for cell, x in trace.amaxes))) not in memo.results:
+            outcome = find_outcome(memo, fakes, trace.amaxes)
             found = outcome.translation
             memo.results[key] = outcome, found and self._calls(found.analysis, found.device)
         outcome, call = memo.results[key]
@@ -93,8 +105,7 @@ class Fused:
         outputs = call(outcome.arguments(trace.inputs)) if call else []
         real = {}
         for fake, (is_input, place, view) in zip(fakes, outcome.sources, strict=True):
-            base = (trace.inputs if is_input else outputs)[place]
-            real[id(fake)] = base if view is None else base.as_strided(view.shape, view.stride())
+            real[id(fake)] = _viewed((trace.inputs if is_input else outputs)[place], view)
         leaves = [real.get(id(leaf), leaf) for leaf in leaves]
         return leaves[0] if structure is None else tree_unflatten(leaves, structure)
 
@@ -122,22 +133,26 @@ def analyze_function(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Ana
     memo = Memo()
     with torch.no_grad(), Trace(memo, lambda device: True) as trace:
         result = fn(*inputs)
-    outcome = find_outcome(memo, _traced_results(memo, tree_flatten(result)[0]))
+    outcome = find_outcome(memo, _traced_results(memo, tree_flatten(result)[0]), trace.amaxes)
     return outcome.analyze(), outcome.arguments(trace.inputs)
 
 
-def find_outcome(memo: Memo, fakes: list[Tensor]) -> Outcome:
+def find_outcome(memo: Memo, fakes: list[Tensor], amaxes: Sequence[tuple[Tensor, Tensor]]) -> Outcome:
     """Results that share memory in eager mode share it here too."""
-    inputs = [node for node in memo.nodes.values() if node.op is None]
-    bases = {storage_identity(node.tensor): (True, node.position, node.tensor) for node in inputs}
-    computed, sources = list[Tensor](), []
-    for fake in fakes:
-        if (storage := storage_identity(fake)) not in bases:
-            bases[storage] = False, len(computed), fake
-            computed.append(fake)
-        is_input, place, base = bases[storage]
-        sources.append((is_input, place, None if base is fake else fake))
-    return Outcome(Translation(memo.nodes, computed) if computed else None, sources)
+    roots = [root_of(memo.nodes, fake) for fake in fakes]
+    in_order = sorted((root for root in roots if root.op is not None), key=lambda root: root.name == "quantize")
+    computed = {id(tensor): tensor for root in in_order for tensor in root.results}
+    if amaxes and not computed:
+        raise Unsupported("it takes an amax, and returns nothing that it computes")
+    sources = [
+        (
+            root.op is None,
+            list(computed).index(id(root.tensor)) if root.op else root.position,
+            None if root.tensor is fake else fake,
+        )
+        for fake, root in zip(fakes, roots, strict=True)
+    ]
+    return Outcome(Translation(memo.nodes, list(computed.values()), amaxes) if computed else None, sources)
 
 
 def _traced_results(memo: Memo, leaves: list[Any]) -> list[Tensor]:

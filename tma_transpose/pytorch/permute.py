@@ -37,7 +37,7 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
         raise ValueError("x is sparse, nested or quantized, and only a dense tensor has strides to permute")
     order = _checked_dims(dims, x.dim())
     if out is not None:
-        _check_out(x, order, out, pad)
+        check_out(x, order, out, pad, x.dtype)
         if not is_compiling() and is_lazy(out):
             return out.copy_(permute(x, order))
         torch.ops.tma_transpose.permute_out(x, order, out)
@@ -45,7 +45,7 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
     if is_dtensor(x):
         return _permute_shards(x, order, pad)
     if not is_compiling() and is_transformed():
-        return _new_output(x, order, pad).copy_(x.permute(order))
+        return new_output(x, order, pad).copy_(x.permute(order))
     result: Tensor = torch.ops.tma_transpose.permute(x, order, pad)
     return result
 
@@ -79,7 +79,7 @@ def _is_bare(x: Tensor) -> bool:
 def _copy(x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:
     address = x.data_ptr()  # `signature` is spelt out, to keep the host time under an eager call's
     if (call := _planned((x.shape, x.stride(), x.dtype, x.device, address & 15), dims, pad, None)) is None:
-        return _copy_in_torch(_new_output(x, _checked_dims(dims, x.dim()), pad), x.permute(dims))
+        return _copy_in_torch(new_output(x, _checked_dims(dims, x.dim()), pad), x.permute(dims))
     sizes, strides, dtype = call.layouts[0]
     if x.is_cuda and call.device.index == current_device():
         out: Tensor = empty_strided_cuda(sizes, strides, dtype)  # as torch.compile does, past the dispatcher
@@ -119,9 +119,9 @@ def _output_strides(sizes: Sequence[int], itemsize: int, pad: bool) -> tuple[int
     return tuple(reversed(strides))
 
 
-def _new_output(x: Tensor, dims: Sequence[int], pad: bool) -> Tensor:
+def new_output(x: Tensor, dims: Sequence[int], pad: bool, dtype: torch.dtype | None = None) -> Tensor:
     sizes = [x.shape[dim] for dim in dims]
-    return x.new_empty_strided(sizes, _output_strides(sizes, x.element_size(), pad))
+    return x.new_empty_strided(sizes, _output_strides(sizes, (dtype or x.dtype).itemsize, pad), dtype=dtype)
 
 
 def _checked_dim(dim: int, rank: int) -> int:
@@ -142,20 +142,25 @@ def _inverse(dims: Sequence[int]) -> list[int]:
     return [dims.index(dim) for dim in range(len(dims))]
 
 
-def _check_out(x: Tensor, dims: list[int], out: Tensor, pad: bool) -> None:
+def check_out(x: Tensor, dims: list[int], out: Tensor, pad: bool, dtype: torch.dtype, name: str = "out") -> None:
     if pad:
         raise ValueError("pad=True sets the pitch of a new output, and out= has its own. Give one of them.")
     if is_dtensor(x) or is_dtensor(out):
         raise ValueError("out= does not take a DTensor. Pass the local shards.")
     for what, found, wanted in (
         ("shape", tuple(out.shape), tuple(x.shape[dim] for dim in dims)),
-        ("dtype", out.dtype, x.dtype),
+        ("dtype", out.dtype, dtype),
         ("device", out.device, x.device),
     ):
         if found != wanted:
-            raise ValueError(f"out has {what} {found}, and the result has {wanted}")
+            raise ValueError(f"{name} has {what} {found}, and the result has {wanted}")
     if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
         raise ValueError("out= has no gradient, and a tensor requires one. Drop out=, or use torch.no_grad().")
+
+
+def refuse_overlap(out: Tensor, name: str = "out") -> None:
+    if out.numel() and overlaps_itself(out.shape, out.stride()):
+        raise ValueError(f"{name} has strides {out.stride()}, under which its elements may share memory")
 
 
 def _permute_shards(x: Any, dims: list[int], pad: bool) -> Tensor:
@@ -176,8 +181,7 @@ def _permute_op(x: Tensor, dims: Sequence[int], pad: bool) -> Tensor:
 
 @torch.library.custom_op("tma_transpose::permute_out", mutates_args=("out",))
 def _permute_out_op(x: Tensor, dims: Sequence[int], out: Tensor) -> None:
-    if out.numel() and overlaps_itself(out.shape, out.stride()):
-        raise ValueError(f"out has strides {out.stride()}, under which its elements may share memory")
+    refuse_overlap(out)
     if (call := _planned(signature(x), tuple(dims), False, signature(out))) is None:
         _copy_in_torch(out, _copy(x, tuple(dims), False))  # they may overlap
     else:
@@ -192,5 +196,5 @@ def _permute_back(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
     return torch.ops.tma_transpose.permute(gradient, ctx.inverse, False), None, None
 
 
-_permute_op.register_fake(_new_output)
+_permute_op.register_fake(new_output)
 _permute_op.register_autograd(_permute_back, setup_context=_remember_dims)

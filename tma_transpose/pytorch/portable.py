@@ -11,6 +11,8 @@ import torch
 from tma_transpose.errors import FaultWarning, KernelFault, SetupError, Unsupported
 from tma_transpose.runtime import launch, nvrtc
 from tma_transpose.runtime.call import Call
+from tma_transpose.runtime.signature import PLAIN_TYPES, is_lazy
+from tma_transpose.runtime.torch_private import is_observed
 
 logger = logging.getLogger("tma_transpose")
 
@@ -46,6 +48,13 @@ def _report(refusal: Exception) -> None:
 @cache
 def warn_once(cause: str) -> None:
     warnings.warn(f"tma_transpose uses PyTorch's own kernels: {cause}", stacklevel=2)
+
+
+def is_direct(*tensors: torch.Tensor | None) -> bool:
+    """Whether a call with no gradient may pass the dispatcher by: nothing watches, and memory is all that they are."""
+    if torch.compiler.is_compiling() or is_observed():
+        return False
+    return all(x is None or (type(x) in PLAIN_TYPES and not is_lazy(x)) for x in tensors)
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.pytorch.translation import Node, require_fusable
+from tma_transpose.pytorch.nodes import Node, require_fusable
 from tma_transpose.runtime.signature import is_lazy, require_plain, signature
 from tma_transpose.runtime.torch_private import (
     FakeTensor,
@@ -53,8 +53,14 @@ SAME_RESULT = {
 }
 
 
-def is_being_fused() -> bool:
-    return any(isinstance(mode, Trace) for mode in function_modes())
+def current_trace() -> "Trace | None":
+    if torch.compiler.is_compiling():
+        return None
+    return next((mode for mode in function_modes() if isinstance(mode, Trace)), None)
+
+
+def _listed(result: Any) -> tuple[Any, ...]:
+    return tuple(result) if isinstance(result, list | tuple) else (result,)
 
 
 class NoKernels(Unsupported):
@@ -75,9 +81,8 @@ class Memo(TorchDispatchMode):
             return op(*args)
         require_fusable(op)
         result = SAME_RESULT.get(op, op)(*args, **(kwargs or {}))
-        if op is torch.ops.aten.slice.Tensor and result.shape != args[0].shape:
-            raise Unsupported("it slices a tensor; pass the slice as an argument instead")
-        self.nodes.setdefault(id(result), Node(result, op, args, kwargs or {}))
+        for tensor in (results := _listed(result)):
+            self.nodes.setdefault(id(tensor), Node(tensor, op, args, kwargs or {}, results=results))
         return result
 
 
@@ -87,7 +92,12 @@ class Trace(TorchFunctionMode):
     def __init__(self, memo: Memo, takes_device: Callable[[torch.device], bool]) -> None:
         super().__init__()
         self.memo, self.inputs, self._takes_device = memo, list[Tensor](), takes_device
+        self.amaxes: list[tuple[Tensor, Tensor]] = []  # each cell, and what it is raised to the largest of
+        self.has_gradients = False
         self._fakes: dict[int, Tensor] = {}
+
+    def raise_amax(self, cell: Tensor, x: Tensor) -> None:
+        self.amaxes.append((cell.detach(), x.detach()))  # a traced call turns each into its stand-in
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in QUERIES:
@@ -101,7 +111,7 @@ class Trace(TorchFunctionMode):
                     result = None  # on a fake tensor these warn, or answer wrongly
                 else:
                     result = function(*args, **kwargs)
-            if id(result) not in self.memo.nodes:
+            if not _listed(result) or any(id(one) not in self.memo.nodes for one in _listed(result)):
                 raise Unsupported(f"it calls `{getattr(function, '__name__', function)}`, which cannot be fused")
             self.memo.results[key] = result
         return self.memo.results[key]
@@ -133,7 +143,6 @@ class Trace(TorchFunctionMode):
         is_cpu_scalar = tensor.is_cpu and not tensor.dim()
         if not tensor.numel() or not (is_cpu_scalar or self._takes_device(tensor.device)):
             raise NoKernels(f"a tensor is empty, or on {tensor.device}, which has no TMA kernels")
-        if tensor.requires_grad and torch.is_grad_enabled():
-            raise Unsupported("an input requires a gradient, which a fused kernel does not record")
+        self.has_gradients |= tensor.requires_grad and torch.is_grad_enabled()
         if is_lazy(tensor):
             raise Unsupported("an input is a lazily negated or conjugated view")

@@ -3,91 +3,52 @@
 Half and fp8 values are held in float32, and rounded only for a result, a cast or a step function.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.ir.analysis import Analysis, Result
+from tma_transpose.ir.analysis import Analysis, Result, amax_result
 from tma_transpose.ir.dtypes import CARRIERS, DTYPES, widened
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.operations import result_dtype
 from tma_transpose.ir.problem import MAX_OPERANDS, MAX_OPERATIONS, Scalar, overlaps_itself
+from tma_transpose.ir.quantization import analyze_quantize
+from tma_transpose.ir.recipes import Recipe
+from tma_transpose.pytorch.nodes import FILLS, SLICES, VIEWS, Node, beneath, root_of
 from tma_transpose.pytorch.numbers import check_numbers, converted
-from tma_transpose.pytorch.pointwise import CONDITIONS, ROUND_NUMBERS, SPELLINGS, STEP_FUNCTIONS, TESTS
-from tma_transpose.runtime.signature import Signature, dtype_name, info_of
-from tma_transpose.runtime.torch_private import is_mutating
-
-RESHAPES = ("view", "_unsafe_view", "unsqueeze", "squeeze", "clone", "alias", "detach")
-VIEWS = (*RESHAPES, "permute", "transpose", "t", "expand", "slice")
-FILLS: dict[str, Callable[..., Any]] = {
-    "scalar_tensor": lambda x: x,
-    "zeros_like": lambda x: 0,
-    "ones_like": lambda x: 1,
-    "full_like": lambda x, n: n,
-}
-
-
-@dataclass(frozen=True)
-class Node:
-    """One traced operation, or an input."""
-
-    tensor: Tensor  # fake
-    op: Any = None  # None for an input
-    args: tuple[Any, ...] = ()
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
-    position: int = 0  # of an input
-    signature: Signature | None = None
-
-    @property
-    def name(self) -> str:
-        return str(self.op.overloadpacket.__name__) if self.op else "input"
-
-    @property
-    def sources(self) -> list[Tensor]:
-        """A fill takes only its shape from its argument."""
-        return [x for x in (*self.args, *self.kwargs.values()) if isinstance(x, Tensor) and self.name not in FILLS]
-
-    @property
-    def is_step_function(self) -> bool:
-        is_inexact = self.tensor.is_floating_point() or self.tensor.is_complex()
-        return not is_inexact or self.name in STEP_FUNCTIONS or self.kwargs.get("rounding_mode") is not None
-
-
-def require_fusable(op: Any) -> None:
-    name = op.overloadpacket.__name__
-    if is_mutating(op):
-        raise Unsupported(f"it writes in place, with `{name}`")
-    is_ours = op.name() == "tma_transpose::permute"
-    if op.namespace != "aten" and not is_ours:
-        raise Unsupported(f"it uses the custom op `{op.name()}`")
-    if name not in (*VIEWS, *FILLS, *SPELLINGS, "_to_copy") or op.__name__ in ("view.dtype", "round.decimals"):
-        raise Unsupported(f"it uses `{op.__name__}`, which is neither a permute, a reshape nor a known pointwise op")
+from tma_transpose.pytorch.pointwise import CONDITIONS, ROUND_NUMBERS, SPELLINGS, TESTS
+from tma_transpose.runtime.signature import dtype_name, info_of
 
 
 class Translation:
-    """`arguments` has, for each argument of the kernel, a traced input's position in a tuple, or else a number.
+    """`arguments` has, for each argument of the kernel, a number, or a tuple: a traced input's position, and
+    the fake view to take of it, if any.
 
     Numbers are arguments, so that their values never shape a kernel.
     """
 
-    def __init__(self, nodes: Mapping[int, Node], outputs: Sequence[Tensor]) -> None:
-        used = _beneath(nodes, outputs)
+    def __init__(
+        self, nodes: Mapping[int, Node], outputs: Sequence[Tensor], amaxes: Sequence[tuple[Tensor, Tensor]] = ()
+    ) -> None:
+        """The results of a `quantize` come last among the outputs, all of them."""
+        measured = [x for _, x in amaxes]
+        used = beneath(nodes, [*outputs, *measured])
         _check_length(used, outputs)
         self.device, self.arguments = _device_of(used, outputs), list[Any]()
         self._expressions, self._values = Expressions(), dict[int, Value]()
-        self._is_copy = all(node.name in (*VIEWS, "input") for node in used)
+        self._is_copy = not amaxes and all(node.name in (*VIEWS, "input") for node in used)
         stepped = (source for node in used if node.is_step_function for source in node.sources)
-        exact = {id(node.tensor) for node in _beneath(nodes, stepped)}
-        for node in used:
+        exact = {id(node.tensor) for node in beneath(nodes, [*stepped, *measured])}
+        quantized = [node for node in used if node.name == "quantize"]
+        _check_quantize_is_last(used, quantized, measured)
+        for node in (node for node in used if node.name != "quantize"):
             value = self._translate(node)
             self._values[id(node.tensor)] = self._narrowed(value, node.tensor) if id(node.tensor) in exact else value
-        self.analysis = self._analyze(outputs)
-
-    def _analyze(self, outputs: Sequence[Tensor]) -> Analysis:
+        outputs = outputs[: len(outputs) - len(quantized)]
         if any(overlaps_itself(output.shape, output.stride()) for output in outputs):
             raise Unsupported("a result is an expanded view")
         results = [Result(TensorInfo(tuple(x.shape), x.stride(), dtype_name(x.dtype))) for x in outputs]
@@ -95,7 +56,35 @@ class Translation:
             (self._narrowed(self._values[id(x)], x), replace(result.tensor, dtype=self._dtype(x.dtype)))
             for x, result in zip(outputs, results, strict=True)
         ]
-        return Analysis(self._expressions.problem(stores), tuple(results))
+        if quantized:
+            self.analysis = self._quantize(nodes, quantized[0], stores)
+            return
+        results += (amax_result(self._cell(nodes, cell, used)) for cell, _ in amaxes)
+        problem = self._expressions.problem(stores, [self._values[id(x)] for x in measured])
+        self.analysis = Analysis(problem, tuple(results))
+
+    def _quantize(self, nodes: Mapping[int, Node], node: Node, others: Sequence[tuple[Value, TensorInfo]]) -> Analysis:
+        x, floor, offsets, _, *fields = node.args
+        groups = None
+        if offsets is not None:
+            if (key := nodes[id(offsets)].signature) is None:
+                raise Unsupported("it computes the offsets of `quantize`; pass them as an argument instead")
+            groups = self._argument((nodes[id(offsets)].position,)), info_of(key)
+        value = self._values[id(x)]
+        return analyze_quantize(self._expressions, value, Recipe(*fields), self._argument(floor), groups, others=others)
+
+    def _cell(self, nodes: Mapping[int, Node], cell: Tensor, used: Sequence[Node]) -> int:
+        """A cell may be a view of an input, such as one place in a history."""
+        root = root_of(nodes, cell)
+        if root.op is not None or any(node is root for node in used):
+            raise Unsupported(
+                "it computes with the tensor that holds its amax; pass the cell as an argument of its own"
+            )
+        return self._argument((root.position, cell))
+
+    def _argument(self, item: Any) -> int:
+        self.arguments.append(item)
+        return len(self.arguments) - 1
 
     def _dtype(self, dtype: torch.dtype) -> str:
         if self._is_copy:
@@ -128,21 +117,21 @@ class Translation:
 
     def _load(self, node: Node) -> Value:
         assert node.signature is not None
-        dtype, position = self._dtype(node.tensor.dtype), len(self.arguments)
-        self.arguments.append((node.position,))
+        dtype, position = self._dtype(node.tensor.dtype), self._argument((node.position,))
         if node.tensor.device != self.device:
             return self._expressions.scalar(Scalar(dtype, position), is_cpu_tensor=True)
         return self._expressions.load(position, replace(info_of(node.signature), dtype=dtype))
 
     def _scalar(self, number: Any, dtype: str) -> Value:
-        self.arguments.append(converted(number, getattr(torch, dtype)))
-        return self._expressions.scalar(Scalar(dtype, len(self.arguments) - 1))
+        return self._expressions.scalar(Scalar(dtype, self._argument(converted(number, getattr(torch, dtype)))))
 
     def _view(self, node: Node, value: Value) -> Value:
         dims, wanted = list(range(len(value.shape))), tuple(node.tensor.shape)
         if node.name == "expand":
             return self._expressions.expand(value, wanted)
-        if node.name == "permute":
+        if node.name in SLICES:
+            value = self._expressions.slice(value, *node.kept())
+        elif node.name == "permute":
             dims = [dim % len(dims) for dim in node.args[1]]
         elif node.name in ("t", "transpose") and len(dims) > 1:
             first, second = node.args[1:] or (0, 1)
@@ -188,6 +177,14 @@ def _operand_dtype(node: Node) -> torch.dtype:
     return node.tensor.dtype
 
 
+def _check_quantize_is_last(used: Sequence[Node], quantized: Sequence[Node], measured: Sequence[Tensor]) -> None:
+    results = {id(node.tensor) for node in quantized}
+    if any(id(source) in results for node in used for source in node.sources):
+        raise Unsupported("it computes with a result of `quantize`, which can only end a fused function")
+    if len({id(node.results) for node in quantized}) + bool(measured) > 1:
+        raise Unsupported("it quantizes more than once, and one kernel does so once")
+
+
 def _check_length(used: Sequence[Node], outputs: Sequence[Tensor]) -> None:
     inputs = sum(node.op is None for node in used)
     if inputs + len(outputs) > MAX_OPERANDS:
@@ -204,18 +201,3 @@ def _device_of(used: Sequence[Node], outputs: Sequence[Tensor]) -> torch.device:
     if len(devices) > 1 or any(output.device not in devices for output in outputs):
         raise Unsupported("its tensors are not all on one device")
     return devices.pop()
-
-
-def _beneath(nodes: Mapping[int, Node], roots: Iterable[Tensor]) -> list[Node]:
-    """Sources first."""
-    done: dict[int, Node] = {}
-    pending = [id(root) for root in roots][::-1]
-    while pending:
-        node = nodes[pending[-1]]
-        if missing := [id(source) for source in node.sources if id(source) not in done]:
-            if missing[0] not in nodes:
-                raise Unsupported("it makes a tensor of its own; pass that as an argument instead")
-            pending.append(missing[0])
-        else:
-            done[pending.pop()] = node
-    return list(done.values())

@@ -32,14 +32,15 @@ class Arguments:
         start = round_up(ctypes.addressof(self._memory), TENSOR_MAP_BYTES)
         places = range(start, start + slot * len(parameters), slot)
         self.table = (ctypes.c_void_p * len(places))(*places)
-        self.pointers: list[tuple[ctypes.c_void_p, int]] = []  # with the operand
+        self.pointers: list[tuple[ctypes.c_void_p, int, int]] = []  # with the operand and its offset
         self.tensor_maps: list[tuple[ctypes.c_void_p, int, TensorMap]] = []
         self._scalars: list[tuple[int, int, str]] = []
         for place, parameter in zip(places, parameters, strict=True):
             if parameter.kind == "tensor":
-                strides = problem.operands[parameter.index].strides
-                shape.from_address(place + 8)[:] = [*problem.sizes, *(strides[a] for a in parameter.stride_order)]
-                self.pointers.append((ctypes.c_void_p.from_address(place), parameter.index))
+                operand = problem.operands[parameter.index]
+                strides = (operand.strides[axis] for axis in parameter.stride_order)
+                shape.from_address(place + 8)[:] = [*problem.sizes_of(operand), *strides]
+                self.pointers.append((ctypes.c_void_p.from_address(place), parameter.index, operand.offset))
             elif parameter.kind == "tensor_map":
                 tensor_map = plan.tensor_maps[parameter.index]
                 assert tensor_map is not None
@@ -50,8 +51,8 @@ class Arguments:
                 self._scalars.append((place, scalar.position, scalar.dtype))
 
     def fill(self, addresses: Sequence[int], inputs: Sequence[Any]) -> None:
-        for pointer, operand in self.pointers:
-            pointer.value = addresses[operand]
+        for pointer, operand, offset in self.pointers:
+            pointer.value = addresses[operand] + offset
         for place, position, dtype in self._scalars:
             _write_scalar(place, dtype, inputs[position])
 

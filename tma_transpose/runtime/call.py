@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from tma_transpose.ir.analysis import Analysis
-from tma_transpose.ir.problem import span
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer
 from tma_transpose.planner import make_plan
@@ -25,12 +24,13 @@ class Call:
         renderer: Renderer = OWN_RENDERER,
     ) -> None:
         self.plan = make_plan(analysis.problem, launch.gpu_of(device), params)
-        self.launcher = launch.Launcher(self.plan, device, renderer)
+        self.launcher = launch.launcher_of(self.plan, device, renderer)
         self.device = device
         self._results = analysis.results
         self.layouts = [(r.tensor.sizes, r.tensor.strides, getattr(torch, r.tensor.dtype)) for r in self._results]
         self._sources = [operand.position for operand in self.plan.problem.inputs]
         self._is_in_place = any(result.overwrites is not None for result in self._results)
+        self._returned = sum(result.is_returned for result in self._results)  # scratch comes last
 
     def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         addresses = [inputs[position].data_ptr() for position in self._sources]
@@ -41,7 +41,7 @@ class Call:
             outputs.append(output := torch.empty_strided(sizes, strides, dtype=dtype, device=self.device))
             addresses.append(output.data_ptr())
         self.launcher(addresses, inputs)
-        return outputs
+        return outputs[: self._returned]
 
     def _run_in_place(self, inputs: Sequence[Any], addresses: list[int]) -> list[torch.Tensor]:
         """An output that would overwrite what other blocks have yet to read goes through a scratch tensor."""
@@ -52,6 +52,9 @@ class Call:
             else target
             for place, (target, (sizes, strides, dtype)) in enumerate(zip(targets, self.layouts, strict=True))
         ]
+        for store, target, tensor in zip(self.plan.problem.outputs, targets, written, strict=True):
+            if store.role == "amax" and target is not None and target is not tensor:
+                tensor.copy_(target)
         self.launcher([*addresses, *(tensor.data_ptr() for tensor in written)], inputs)
         outputs = []
         for result, target, tensor in zip(self._results, targets, written, strict=True):
@@ -64,10 +67,12 @@ class Call:
     def _races(self, place: int, start: int, addresses: list[int]) -> bool:
         problem = self.plan.problem
         store = problem.outputs[place]
-        end = start + span(problem.sizes, store.strides) * store.itemsize
+        end = start + problem.span_of(store) * store.itemsize
         return any(
-            address < end
-            and start < address + span(problem.sizes, load.strides) * load.itemsize
-            and (address, load.strides, load.itemsize) != (start, store.strides, store.itemsize)
-            for load, address in zip(problem.inputs, addresses, strict=True)
+            (address := base + load.offset) < end
+            and start < address + problem.span_of(load) * load.itemsize
+            and (
+                store.role == "amax" or (address, load.strides, load.itemsize) != (start, store.strides, store.itemsize)
+            )
+            for load, base in zip(problem.inputs, addresses, strict=True)
         )

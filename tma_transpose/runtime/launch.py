@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -37,6 +37,17 @@ def gpu_of(device: torch.device) -> Gpu:
     return gpu
 
 
+def launcher_of(plan: Plan, device: torch.device, renderer: Renderer = OWN_RENDERER) -> Callable[..., None]:
+    """A Launcher, or a function that calls one for each pass."""
+    launchers = [Launcher(one, device, renderer) for one in plan.passes]
+
+    def launch_all(addresses: Sequence[int], inputs: Sequence[Any] = ()) -> None:
+        for launcher in launchers:
+            launcher(addresses, inputs)
+
+    return launch_all if plan.earlier else launchers[0]
+
+
 class Launcher:
     def __init__(self, plan: Plan, device: torch.device, renderer: Renderer = OWN_RENDERER) -> None:
         binary = binary_of(plan.kernel, plan.gpu, renderer)
@@ -48,7 +59,7 @@ class Launcher:
         with driver.on_device(self._device):
             for place, _, tensor_map in self._arguments.tensor_maps:
                 driver.encode_tensor_map(place, tensor_map)
-        pointers = {operand: pointer for pointer, operand in self._arguments.pointers}
+        pointers = {operand: pointer for pointer, operand, _ in self._arguments.pointers}
         self._maps = [(place, pointers[operand]) for place, operand, _ in self._arguments.tensor_maps]
         self._config = driver.LaunchConfig(plan.grid, (plan.kernel.threads, 1, 1), plan.shared_bytes)
         self._current = ctypes.c_void_p()
@@ -57,7 +68,7 @@ class Launcher:
         self._lock = threading.Lock()  # the arguments are shared, until the driver has copied them
 
     def __call__(self, addresses: Sequence[int], inputs: Sequence[Any] = ()) -> None:
-        """`addresses` has one for each operand. Scalars are read from `inputs`."""
+        """`addresses` has each operand's tensor's. Scalars are read from `inputs`."""
         with self._lock:
             self._arguments.fill(addresses, inputs)
             self._config.stream = current_stream(self._device)

@@ -40,13 +40,17 @@ def access_costs(kernel: Kernel) -> tuple[AccessCost, ...]:
     return tuple(AccessCost(a.name, a.is_write, a.width, int(ways.max()), int(ways.sum())) for a, ways in counted)
 
 
+def _costs(plan: Plan) -> list[AccessCost]:
+    return [cost for one in plan.passes for cost in access_costs(one.kernel)]
+
+
 def bank_conflict_ways(plan: Plan) -> int:
     """The worst access, over all warps and loop iterations. 1 is clean."""
-    return max((cost.ways for cost in access_costs(plan.kernel)), default=1)
+    return max((cost.ways for cost in _costs(plan)), default=1)
 
 
 def check_bank_conflicts(plan: Plan, max_ways: int = 1) -> None:
-    for cost in access_costs(plan.kernel):
+    for cost in _costs(plan):
         if cost.ways > max_ways:
             raise ValidationError(
                 f"{cost.name}: its {cost.width}-byte shared {'writes' if cost.is_write else 'reads'} "

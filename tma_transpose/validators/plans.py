@@ -14,6 +14,8 @@ logger = logging.getLogger("tma_transpose")
 
 def validate(plan: Plan) -> None:
     """Bank conflicts cost only time, so they are logged. The axis graph is checked when nvFuser has scheduled it."""
+    for earlier in plan.earlier:
+        validate(earlier)
     for operand, tensor_map in zip(plan.problem.operands, plan.tensor_maps, strict=True):
         if tensor_map is not None:
             if not operand.is_tiled:

@@ -1,0 +1,34 @@
+"""Moves -> the C++ structs that describe how each operand of a program travels."""
+
+from collections.abc import Iterator, Mapping
+
+from tma_transpose.ir.dtypes import DTYPES
+from tma_transpose.ir.problem import Program
+from tma_transpose.kernels.program_source import unconverted
+from tma_transpose.kernels.source import struct
+from tma_transpose.planning.tile_kernel import Move
+
+
+def move_structs(
+    program: Program, moves: Mapping[int, Move], more: Mapping[int | None, Mapping[str, int]]
+) -> Iterator[str]:
+    """Both mappings are by operand. `more` has the constants that only one family of kernels knows."""
+    results = iter(program.results)
+    for operand, move in moves.items():
+        types = {"Type": DTYPES[move.dtype].cuda}
+        if move.is_output:
+            types["Value"] = DTYPES[program.steps[unconverted(program, next(results))].dtype].cuda
+        numbers = {
+            "IsOutput": move.is_output,
+            "ByTma": move.by_tma,
+            "IsCrossing": move.is_crossing,
+            "Vector": move.vector,
+            "HasSwizzledAxis": move.has_swizzled_axis,
+            "HasFreeAxis": move.has_free_axis,
+        }
+        yield from struct(f"Move{operand}", move.name, types, {**numbers, **more.get(operand, {})})
+
+
+def move_argument(operand: int, move: Move) -> str:
+    kind = "Amax" if move.is_amax else "Output" if move.is_output else "Input"
+    return f"{kind}<Move{operand}>{{{{tensor{operand}{f', &map{operand}' * move.by_tma}}}}}"

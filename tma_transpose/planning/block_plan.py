@@ -1,0 +1,89 @@
+"""Turns a problem with a recipe into the plan of its passes."""
+
+from dataclasses import replace
+from math import gcd, prod
+
+from tma_transpose.errors import Unsupported
+from tma_transpose.ir.integers import ceil_div, round_up
+from tma_transpose.ir.problem import Operand, Problem, Role, Scalar
+from tma_transpose.ir.recipes import WHOLE, Recipe
+from tma_transpose.planning.block_kernel import SIDE, SUB, THREADS, BlockKernel, Job, Side
+from tma_transpose.planning.gpu import MAX_GRID, Gpu
+from tma_transpose.planning.params import TransposeParams
+from tma_transpose.planning.plan import Plan
+from tma_transpose.planning.sides import is_crossing
+from tma_transpose.planning.tile_kernel import Move
+
+
+def plan_blocks(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
+    recipe = problem.recipe
+    assert recipe is not None
+    *batch, rows, columns = range(len(problem.sizes))
+    padded = [round_up(problem.sizes[rows], recipe.pad_to), problem.sizes[columns]]
+    offsets = next(iter(_with_role(problem, "offsets")), None)
+    # Recipes treat both layouts alike, so a column-major x is read along its memory. Groups tie the rows down.
+    is_swapped = offsets is None and _is_column_major(problem)
+    if is_swapped:
+        problem, padded = problem.reordered([*batch, columns, rows]), padded[::-1]
+    tiles = prod(problem.sizes[:-2]) * prod(ceil_div(size, SIDE) for size in padded)
+    if tiles > MAX_GRID[0]:
+        raise Unsupported(f"it takes {tiles} tiles, and a grid holds {MAX_GRID[0]}")
+    problem = replace(problem, scalars=(*problem.scalars, *(Scalar("int64", None, size) for size in padded)))
+    sides = _sides(problem, recipe, is_swapped, offsets is not None)
+    follows_columns = params.tile_order == "input" or not any(side.is_crossing for side in sides)
+    kernel = BlockKernel(
+        job="cast",
+        program=problem.program,
+        recipe=replace(recipe, pad_to=1, stage="all"),
+        moves=tuple(_move(problem, o, offsets is not None) if o.role == "values" else None for o in problem.operands),
+        sides=sides,
+        offsets=offsets,
+        grid_order=(*((columns, rows) if follows_columns else (rows, columns)), *batch[::-1]),
+        resident_blocks=min(params.given()["resident_blocks"], gpu.threads_per_sm // THREADS),
+        wide_indices=problem.needs_wide_indices,
+    )
+    jobs: list[Job] = ["clear", "measure"] if recipe.measures_first and recipe.stage != "cast" else []
+    jobs += ["cast"] if recipe.stage != "measure" else []
+    maxima = max((problem.span_of(problem.operands[place]) for place in _with_role(problem, "maxima")), default=0)
+    blocks = {"clear": min(ceil_div(maxima, THREADS), tiles), "measure": tiles, "cast": tiles}
+    no_maps = (None,) * len(problem.operands)
+    *earlier, last = (
+        Plan(problem, params, gpu, replace(kernel, job=job), (blocks[job], 1, 1), no_maps) for job in jobs
+    )
+    return replace(last, earlier=tuple(earlier))
+
+
+def _with_role(problem: Problem, role: Role) -> list[int]:
+    return [place for place, operand in enumerate(problem.operands) if operand.role == role]
+
+
+def _is_column_major(problem: Problem) -> bool:
+    whole = [operand for operand in problem.operands if operand.role == "values" and all(operand.strides[-2:])]
+    return sum(operand.itemsize * (1 if is_crossing(operand) else -1) for operand in whole) > 0
+
+
+def _move(problem: Problem, operand: Operand, is_grouped: bool) -> Move:
+    """A vector lies inside the tensor whole or not at all, and a group may start at any row."""
+    crossing = is_crossing(operand)
+    axis = len(problem.sizes) - 1 - crossing
+    vector = 1 if crossing and is_grouped else gcd(SUB, operand.widest_vector(axis), problem.sizes[axis])
+    has_rows, has_columns = (stride != 0 or operand.is_output for stride in operand.strides[-2:])
+    return Move(operand.name, operand.dtype, operand.is_output, False, crossing, vector, has_rows, has_columns)
+
+
+def _sides(problem: Problem, recipe: Recipe, is_swapped: bool, is_grouped: bool) -> tuple[Side, ...]:
+    def operand(role: Role, place: int) -> int | None:
+        """Layouts that share their maxima both get the one operand."""
+        return [None, *_with_role(problem, role)[: place + 1]][-1]
+
+    def length(place: int | None) -> int:
+        return 1 if place is None else problem.sizes_of(problem.operands[place])[-1]
+
+    sides = []
+    for place, transposed in enumerate(recipe.transposed):
+        data, scales, maxima = operand("data", place), operand("scales", place), operand("maxima", place)
+        is_aligned = length(data) % SUB == 0 and not (is_grouped and transposed)
+        spans_rows = is_grouped and recipe.token_extent(transposed) == WHOLE
+        scale_vector = gcd(length(scales), SIDE // (recipe.extents[1] or SIDE))
+        sides.append(Side(transposed != is_swapped, is_aligned, spans_rows, scale_vector, data, scales, maxima))
+    return tuple(sides)

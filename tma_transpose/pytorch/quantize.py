@@ -1,0 +1,151 @@
+"""`quantize`: fp8 data and the scales that a GEMM reads, in one or both layouts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tma_transpose.ir.expressions import Expressions
+from tma_transpose.ir.quantization import analyze_quantize
+from tma_transpose.ir.recipes import Recipe
+from tma_transpose.pytorch import shards
+from tma_transpose.pytorch.permute import REMEMBERED_SHAPES
+from tma_transpose.pytorch.portable import call_or_none, is_direct, is_dtensor
+from tma_transpose.pytorch.quantize_checks import check_tensors, checked_floor, checked_recipe
+from tma_transpose.pytorch.quantize_in_torch import quantize_in_torch
+from tma_transpose.runtime.call import Call
+from tma_transpose.runtime.signature import Signature, info_of, signature
+
+
+class Quantized(NamedTuple):
+    """x is about `data * scale`, and x.mT about `data_t * scale_t`. A layout that was not asked for is None."""
+
+    data: Tensor | None
+    scale: Tensor | None
+    data_t: Tensor | None
+    scale_t: Tensor | None
+
+
+def quantize(
+    x: Tensor,
+    block: str | tuple[int, int],
+    dtype: torch.dtype = torch.float8_e4m3fn,
+    *,
+    layouts: str = "both",
+    power_of_two: bool = False,
+    amax_floor: float = 1e-12,
+    pad_to: int = 1,
+    swizzle: bool = False,
+    offsets: Tensor | None = None,
+) -> Quantized:
+    """Casts the matrices of `x` to fp8, with a scale for each block. There is no gradient.
+
+    `block` is "tensor", "row", (1, 128), (128, 128) or (1, 32), and `layouts` is "both", "plain" or "transposed".
+    `(data_t, scale_t)` is what `(data, scale)` would be for `x.mT`. `pad_to` adds zero rows up to that multiple.
+    `offsets` has the end row of each group of tokens, and no scale spans two groups. docs/quantize.md has the rest.
+
+    >>> q = quantize(torch.randn(256, 384), (1, 128))
+    >>> q.data.shape, q.scale.shape, q.data_t.shape, q.scale_t.shape
+    (torch.Size([256, 384]), torch.Size([256, 3]), torch.Size([384, 256]), torch.Size([384, 2]))
+    """
+    recipe = checked_recipe(block, dtype, layouts, power_of_two, pad_to, swizzle)
+    floor = checked_floor(amax_floor)
+    check_tensors(x, recipe, offsets)
+    x = x.detach() if x.requires_grad else x
+    if is_dtensor(x):
+        return _quantize_shards(x, recipe, floor, offsets)
+    return _unpadded(_stored(x, recipe, floor, offsets), x.shape, recipe, _count(offsets))
+
+
+def _count(offsets: Tensor | None) -> int | None:
+    return None if offsets is None else offsets.shape[0]
+
+
+def _stored(x: Tensor, r: Recipe, floor: float, offsets: Tensor | None, maxima: Sequence[Tensor] = ()) -> list[Tensor]:
+    if is_direct(x, offsets, *maxima):
+        return _run(x, r, floor, offsets, maxima)
+    fields = r.block, r.dtype, r.layouts, r.power_of_two, r.pad_to, r.swizzle, r.stage
+    stored: list[Tensor] = torch.ops.tma_transpose.quantize(x, floor, offsets, list(maxima), *fields)
+    return stored
+
+
+def _unpadded(stored: Sequence[Tensor], shape: Sequence[int], recipe: Recipe, groups: int | None) -> Quantized:
+    found: list[Tensor | None] = [None] * 4
+    for place, transposed in enumerate(recipe.transposed):
+        data, scale = stored[2 * place], stored[2 * place + 1]
+        if recipe.swizzle:
+            scale = scale.flatten(-2)
+        elif recipe.has_column_major_scales:
+            scale = scale.mT.narrow(-2, 0, data.shape[-2])
+        elif recipe.block == "128x128":
+            scale = scale.narrow(-1, 0, recipe.scale_shape(shape, transposed, groups)[-1])
+        found[2 * transposed], found[2 * transposed + 1] = data, scale
+    return Quantized(*found)
+
+
+def _quantize_shards(x: Any, recipe: Recipe, floor: float, offsets: Any) -> Quantized:
+    own = shards.local_recipe(x, recipe)
+    x = shards.without_partial_sums(x)
+    local, groups, maxima = x.to_local(), _count(offsets), list[Tensor]()
+    if offsets is not None:
+        offsets = (offsets.full_tensor() if is_dtensor(offsets) else offsets) - shards.first_row(x)
+    if any(shards.spanned(x, recipe, transposed) for transposed in recipe.measured_layouts):
+        measured = _stored(local, replace(own, stage="measure"), floor, offsets)
+        for transposed, found in zip(recipe.measured_layouts, measured, strict=True):
+            maxima.append(shards.largest_over(x, shards.spanned(x, recipe, transposed), found))
+        own = replace(own, stage="cast")
+    pieces = _unpadded(_stored(local, own, floor, offsets, maxima), local.shape, own, groups)
+    stand_ins = [torch.empty(shape, device="meta") for shape, _ in recipe.results(x.shape, groups)]
+    wholes, joined = _unpadded(stand_ins, x.shape, recipe, groups), []
+    for place, (piece, whole) in enumerate(zip(pieces, wholes, strict=True)):
+        transposed, is_scale = place >= 2, place % 2 == 1
+        shared = shards.spanned(x, recipe, transposed) if is_scale else []
+        joined.append(None if piece is None else shards.joined(x, piece, whole, transposed, shared))
+    return Quantized(*joined)
+
+
+def _run(x: Tensor, recipe: Recipe, floor: float, offsets: Tensor | None, maxima: Sequence[Tensor]) -> list[Tensor]:
+    call = _planned(signature(x), recipe, None if offsets is None else signature(offsets))
+    if call is None:
+        return quantize_in_torch(x, recipe, floor, offsets, maxima)
+    return call([x, floor, offsets, *(found.contiguous() for found in maxima)])
+
+
+@lru_cache(REMEMBERED_SHAPES)
+def _planned(source: Signature, recipe: Recipe, offsets: Signature | None) -> Call | None:
+    def build() -> Call:
+        expressions, groups = Expressions(), None if offsets is None else (2, info_of(offsets))
+        maxima = range(3, 3 + len(recipe.measured_layouts))
+        analysis = analyze_quantize(expressions, expressions.load(0, info_of(source)), recipe, 1, groups, maxima)
+        return Call(analysis, source[3])
+
+    return None if 0 in source[0] else call_or_none(source[3], build)
+
+
+@torch.library.custom_op("tma_transpose::quantize", mutates_args=())
+def _quantize_op(
+    x: Tensor,
+    amax_floor: float,
+    offsets: Tensor | None,
+    maxima: Sequence[Tensor],
+    block: str,
+    dtype: str,
+    layouts: str,
+    power_of_two: bool,
+    pad_to: int,
+    swizzle: bool,
+    stage: str,
+) -> list[Tensor]:
+    fields: Any = block, dtype, layouts, power_of_two, pad_to, swizzle, stage
+    return _run(x, Recipe(*fields), amax_floor, offsets, maxima)
+
+
+@_quantize_op.register_fake
+def _new_results(
+    x: Tensor, floor: float, offsets: Tensor | None, maxima: Sequence[Tensor], *fields: Any
+) -> list[Tensor]:
+    results = Recipe(*fields).results(x.shape, _count(offsets))
+    return [x.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in results]

@@ -1,0 +1,70 @@
+"""The arguments of `quantize`, checked before anything is written."""
+
+import operator
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tma_transpose.ir.recipes import BLOCKS, LAYOUTS, Recipe
+from tma_transpose.pytorch.portable import is_dtensor
+
+FP8 = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
+SOURCES = (torch.bfloat16, torch.float16, torch.float32)
+LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+
+
+def checked_recipe(block: Any, dtype: Any, layouts: Any, power_of_two: bool, pad_to: Any, swizzle: bool) -> Recipe:
+    name = _block_name(block)
+    if not isinstance(dtype, torch.dtype) or dtype not in FP8:
+        raise ValueError(f"dtype={dtype!r}: choose torch.float8_e4m3fn or torch.float8_e5m2")
+    if not isinstance(layouts, str) or layouts not in LAYOUTS:
+        raise ValueError(f"layouts={layouts!r}: choose 'both', 'plain' or 'transposed'")
+    if not isinstance(pad_to, Integral | torch.SymInt) or pad_to < 1:
+        raise ValueError(f"pad_to={pad_to!r}: give an integer of at least 1")
+    if swizzle and name != "1x32":
+        raise ValueError(f"swizzle=True is a layout of MXFP8's scales, and needs block=(1, 32), not {block!r}")
+    return Recipe(
+        name, FP8[dtype], layouts, bool(power_of_two) or name == "1x32", operator.index(pad_to), bool(swizzle)
+    )
+
+
+def _block_name(block: Any) -> str:
+    for name, extents in BLOCKS.items():
+        spelling = extents if all(extents) else name
+        if isinstance(block, str | tuple | list) and (block if isinstance(block, str) else tuple(block)) == spelling:
+            return name
+    raise ValueError(f"block={block!r}: choose 'tensor', 'row', (1, 128), (128, 128) or (1, 32)")
+
+
+def checked_floor(amax_floor: Any) -> float:
+    if not isinstance(amax_floor, Real | torch.SymFloat) or not 0 <= amax_floor <= LARGEST_FLOAT32:  # type: ignore[operator]
+        raise ValueError(f"amax_floor={amax_floor!r}: give a finite number of at least 0")
+    return float(amax_floor)
+
+
+def check_tensors(x: Tensor, recipe: Recipe, offsets: Tensor | None) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+    if x.layout is not torch.strided or x.is_nested:
+        raise ValueError("x is sparse or nested, and only a dense tensor can be quantized")
+    if x.dtype not in SOURCES:
+        raise ValueError(f"x has dtype {x.dtype}, and must be bfloat16, float16 or float32")
+    if x.dim() < 2:
+        raise ValueError(f"x has shape {tuple(x.shape)}, and needs 2 or more dimensions")
+    if offsets is None:
+        return
+    if not recipe.measures_first:
+        raise ValueError(f"offsets apply to block='tensor' and block='row', not to {recipe.extents}")
+    if not isinstance(offsets, Tensor) or (is_dtensor(offsets) and not is_dtensor(x)):
+        raise ValueError(f"offsets must be an int32 tensor on {x.device}, not a {type(offsets).__name__}")
+    if offsets.dtype != torch.int32 or offsets.dim() != 1 or offsets.shape[0] == 0:
+        raise ValueError(
+            f"offsets must be an int32 vector with the end row of each group, "
+            f"not {offsets.dtype} of shape {tuple(offsets.shape)}"
+        )
+    if offsets.device != x.device:
+        raise ValueError(f"offsets are on {offsets.device}, and x is on {x.device}")
+    if x.dim() != 2:
+        raise ValueError(f"offsets divide the rows of one matrix, and x has shape {tuple(x.shape)}")
