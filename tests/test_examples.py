@@ -1,5 +1,6 @@
 """The examples, and the Python snippets in the manual, run as they stand."""
 
+import math
 import re
 
 import pytest
@@ -27,6 +28,19 @@ def test_option_flag(tmp_path):
 def test_fp8_gemm(tmp_path):
     errors = re.findall(r"relative error (\S+)", run_example("fp8_gemm.py", tmp_path))
     assert len(errors) == 2 and all(0 < float(error) < 0.06 for error in errors)
+
+
+def test_fp8_linear_trains_as_bfloat16_does(tmp_path):
+    printed = run_example("fp8_linear.py", tmp_path)
+    exact, *losses = map(float, re.findall(r"loss (\S+)", printed))
+    assert exact < 0.6 * math.log(128) and losses == pytest.approx([exact] * 3, rel=0.02) and exact not in losses
+    assert printed.count("a step takes") == 3 * torch.cuda.is_available()
+    print(printed)
+
+
+def test_fp8_experts(tmp_path):
+    errors = re.findall(r"relative error (\S+)", run_example("fp8_experts.py", tmp_path))
+    assert len(errors) == 3 and all(0 < float(error) < 0.06 for error in errors)
 
 
 def test_model_layouts(tmp_path):
