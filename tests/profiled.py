@@ -4,8 +4,10 @@ import sys
 from functools import partial
 
 import torch
+from quantizing import BLOCKS
 from support import CONFLICTED, FP8, ONE_OF_EACH_SIZE, SETTINGS, T
 
+import tma_transpose as tt
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.runtime.call import Call
 from tma_transpose.targets import analyze_target, flag_renderer, renderer_of
@@ -26,9 +28,19 @@ def fused(x, y, bias):
     return [T(total), total.to(FP8)]
 
 
+def grouped(block, x, offsets):
+    return tt.quantize(x, block, pad_to=16, offsets=offsets)
+
+
+def delayed(x, amax):
+    return tt.cast_transpose(x, FP8, amax=amax)
+
+
 def bank_calls(device):
     for dtype, params in BANK_CASES:
         yield T, [torch.zeros(BANK_SHAPE, device=device).to(dtype)], params
+    for block, dtype in (((1, 128), torch.bfloat16), ((1, 32), torch.float32), ((128, 128), torch.float16)):
+        yield partial(tt.quantize, block=block), [torch.zeros(BANK_SHAPE, device=device, dtype=dtype)], {}
 
 
 def family_calls(device):
@@ -49,6 +61,12 @@ def family_calls(device):
     for shape, dims in (((5, 3, 7, 40), (3, 2, 1, 0)), ((33, 9, 200), (2, 1, 0)), ((9, 70, 8), (1, 0, 2))):
         for dtype, run in ((FP8, 32), (torch.bfloat16, 128)):
             yield partial(T, dims=dims), tensors(shape, dtype=dtype), {"method": "runs", "tile_size1": run}
+    for block, shape in zip(BLOCKS * 2, [(2, 200, 144)] * 5 + [(131, 261)] * 5, strict=True):
+        yield partial(tt.quantize, block=block, swizzle=block == (1, 32) and len(shape) == 2), tensors(shape), {}
+    disorder = torch.tensor([90, -5, 2**31 - 1, 7, 130, -(2**31), 999], dtype=torch.int32, device=device)
+    for block in ("tensor", "row"):
+        yield partial(grouped, block), [*tensors((261, 131)), disorder], {}
+    yield delayed, [*tensors((200, 144)), torch.zeros((), device=device)], {}
 
 
 PROGRAMS = {"banks": bank_calls, "families": family_calls}

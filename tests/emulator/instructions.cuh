@@ -42,6 +42,8 @@ static float maxOrNan(float a, float b) { return a != a || b != b ? NAN : a > b 
 static float minOrNan(float a, float b) { return -maxOrNan(-a, -b); }
 static unsigned joined(unsigned short low, unsigned short high) { return low | unsigned(high) << 16; }
 static unsigned maxOfPairs(unsigned a, unsigned b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
+static float roughExp2(float x) { return exp2f(x); }
+static float roughInverse(float x) { return 1 / x; }
 static float floatOfHalf(unsigned short bits) { return __half::decoded(bits); }
 static unsigned halvesOfE4M3s(unsigned short pair) { return __half::pair(__e4m3::decoded(pair), __e4m3::decoded(pair >> 8)); }
 static unsigned pairOfHalves(float low, float high) { return __half::pair(low, high); }

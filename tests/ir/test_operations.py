@@ -205,6 +205,12 @@ def test_each_cast_gives_eagers_values(dtype, device, launches):
     assert len(launches) == 1
 
 
+def test_silu_is_eagers_to_the_bit_on_every_bfloat16(device, launches):
+    x = torch.arange(2**16, device=device).to(torch.int16).view(torch.bfloat16).view(256, 256)
+    assert not differing(tt.fuse(lambda x: T(F.silu(x)), strict=True)(x).T, F.silu(with_gaps(x))).any()
+    assert "bfloat_silu" in {step.op for step in launches[0].problem.program.steps}
+
+
 # No function of PyTorch reaches these as one operation. Fusions of nvFuser do.
 ONLY_IN_THE_TABLE = {
     "clamp": torch.clamp,
@@ -244,7 +250,7 @@ def test_the_cases_reach_every_operation_and_every_spelling(monkeypatch):
 
     for name, spelling in SPELLINGS.items():
         monkeypatch.setitem(SPELLINGS, name, noting(name, spelling))
-    for dtype in (torch.int32, torch.float32):
+    for dtype in (torch.int32, torch.float32, torch.bfloat16):
         inputs = [torch.ones(8, 8, dtype=dtype) for _ in range(4)]
         for name in eager_results(inputs):
             problem = analyze_target(lambda *xs, n=name: T(CASES[n](*arguments_of(n, xs))), inputs)[0].problem

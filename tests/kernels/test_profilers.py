@@ -32,7 +32,7 @@ def watch(tool, program, renderer, **variables):
 def test_the_watched_programs_cover_every_family():
     assert len(plans(bank_calls)) >= 12
     found = plans(family_calls)
-    assert {plan.params.method for plan in found} == {"tma", "registers", "runs"}
+    assert {plan.params.method for plan in found} == {"tma", "registers", "runs", "blocks"}
     runs = [plan.kernel for plan in found if plan.params.method == "runs"]
     assert {kernel.bulk for kernel in runs} == {False, True}
     assert {any(kernel.halo) for kernel in runs if kernel.shift_step < kernel.vector} == {False, True}

@@ -38,7 +38,7 @@ def test_each_setting_has_its_tma_instructions(dtype, setting, gpu):
 @pytest.mark.parametrize("gpu", ["h100", "gb200"])
 @pytest.mark.parametrize("workload", read_workloads(), ids=lambda workload: workload.name)
 def test_workloads_compile_with_no_spills_and_an_aligned_arena(workload, gpu):
-    plan = plan_of(OPERATIONS[workload.op].function(workload.dims), workload.inputs("meta"), KNOWN_GPUS[gpu])
+    plan = plan_of(OPERATIONS[workload.op].ours(workload.dims), workload.inputs("meta"), KNOWN_GPUS[gpu])
     assert not plan.kernel.buffers or ".extern .shared .align 1024" in compiled(plan)
 
 

@@ -1,11 +1,17 @@
-"""A DTensor is permuted shard by shard."""
+"""A DTensor is permuted and quantized shard by shard."""
 
+import pytest
 import torch
 import torch.distributed as dist
+from emulator import EmulatedLauncher
+from quantizing import BLOCKS, assert_same, awkward, reference
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 
 import tma_transpose as tt
+from tma_transpose.planning.gpu import H100
+from tma_transpose.pytorch import quantize
+from tma_transpose.runtime import launch
 
 
 def one_rank(rank, meeting):
@@ -29,4 +35,67 @@ def one_rank(rank, meeting):
 
 def test_two_processes_permute_their_shards_with_no_communication(tmp_path):
     torch.multiprocessing.spawn(one_rank, (tmp_path / "meeting",), nprocs=2)
+    assert len(list(tmp_path.glob("done*"))) == 2
+
+
+def gathered(found):
+    """gloo has no collective for fp8."""
+
+    def whole(part):
+        local = part.to_local().contiguous().view(torch.uint8 if part.dtype.itemsize == 1 else part.dtype)
+        strides = torch.empty(part.shape).stride()
+        return (
+            DTensor.from_local(local, part.device_mesh, part.placements, shape=part.shape, stride=strides)
+            .full_tensor()
+            .contiguous()
+            .view(part.dtype)
+        )
+
+    return tt.Quantized(*(None if part is None else whole(part) for part in found))
+
+
+def quantizing_rank(rank, meeting):
+    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+    launch.gpu_of, launch.Launcher = lambda device: H100, EmulatedLauncher
+    quantize.quantize_in_torch = None  # so that only our kernels can answer
+    torch.manual_seed(0)
+    mesh, whole = init_device_mesh("cpu", (2,)), awkward((2, 256, 255), torch.bfloat16, finite=True)
+    whole[1, 200, 3] = torch.nan
+
+    def check(x, place, block, collectives, **options):
+        sharded = distribute_tensor(x, mesh, [place])
+        with CommDebugMode() as traffic:
+            found = tt.quantize(sharded, block, **options)
+        assert traffic.get_total_counts() == collectives
+        assert_same(gathered(found), reference(x, block, **options))
+
+    for block in BLOCKS:
+        for place in (Shard(0), Shard(1), Shard(2), Replicate()):
+            check(whole, place, block, int(isinstance(block, str) and place in (Shard(1), Shard(2))))
+    for block in ("tensor", "row"):
+        for place in (Shard(0), Shard(1)):
+            check(whole[1], place, block, 1, offsets=torch.tensor([5, 5, 200, 250], dtype=torch.int32))
+    check(whole[:, :200], Shard(1), (1, 128), 0, layouts="plain")
+    check(whole, Shard(2), "row", 1, pad_to=48)
+    check(whole, Shard(0), (1, 32), 0, swizzle=True)
+    halves = DTensor.from_local(whole[0].float() / 2, mesh, [Partial()])
+    assert_same(gathered(tt.quantize(halves, "row")), reference(whole[0], "row"))
+
+    rows = distribute_tensor(whole[:, :200], mesh, [Shard(1)])
+    for block, options, cause in (
+        ((1, 128), {}, "100 rows, which would cut a block of 128"),
+        ((1, 32), {"layouts": "plain", "swizzle": True}, "the rows of x are sharded"),
+        ("row", {"pad_to": 16}, "pad_to=16 would add rows"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            tt.quantize(rows, block, **options)
+    for matrix in whole:
+        tt.cast_transpose(distribute_tensor(matrix, mesh, [Shard(0)]), torch.float16, amax=(amax := torch.zeros(1)))
+        torch.testing.assert_close(amax[0], matrix.float().abs().max(), rtol=0, atol=0, equal_nan=True)
+    dist.destroy_process_group()
+    meeting.with_name(f"done{rank}").touch()
+
+
+def test_two_processes_quantize_their_shards_as_the_whole_tensor(tmp_path):
+    torch.multiprocessing.spawn(quantizing_rank, (tmp_path / "meeting",), nprocs=2)
     assert len(list(tmp_path.glob("done*"))) == 2

@@ -25,6 +25,14 @@ LAYOUTS = {
     "both orders": lambda x, b: {"same": (y := x * b), "other": y.T.contiguous(), "view": y.T},
     "heads": lambda x, b: x.view(2, -1, 4, 16).permute(0, 2, 3, 1).reshape(8, 16, -1),
     "channels last": lambda x, b: x.view(2, -1, 8, 8).relu().contiguous(memory_format=torch.channels_last),
+    "chunks": lambda x, b: torch.sub(*x.chunk(2, -1)).T.contiguous(),
+    "uneven splits": lambda x, b: [(part + b).T.contiguous() for part in x.split([3, 20, 20, len(x) - 43])[1:3]],
+    "an offset copy": lambda x, b: x[1:-2, 3:].T.contiguous(),
+    "steps": lambda x, b: (x[::2, -31::3] * b.narrow(0, 5, 11)).T.contiguous(),
+    "selected": lambda x, b: (x.view(2, -1, 64).unbind()[1] * x[-1] + b[7]).T.contiguous(),
+    "a slice of a sum": lambda x, b: (x + b)[:, 8:24].T.contiguous(),
+    "a slice of joined axes": lambda x, b: x.T.reshape(-1)[len(x) : 9 * len(x)] + 1,
+    "slices as results": lambda x, b: [*(x + b).T.contiguous().chunk(2), x[3:, 1]],
     "expanded": lambda x, b: (x[None].expand(3, -1, -1) * b).mT.contiguous(),
 }
 
@@ -48,7 +56,7 @@ def test_pointwise_ops(name, dtype, tolerance, device, launches):
 def test_views_and_strides_follow_eager_as_shapes_change(name, device, launches):
     fused = tt.fuse(LAYOUTS[name], strict=True)
     for rows in (48, 80, 48):
-        x, bias = torch.randn(rows, 64, device=device), torch.randn(64, device=device)
+        x, bias = torch.randn(rows + 1, 64, device=device)[1:], torch.randn(64, device=device)
         assert_like_eager(fused(x, bias), LAYOUTS[name](x, bias))
     assert len(launches) == 3
 
@@ -72,8 +80,9 @@ def test_python_scalars_and_closures_never_go_stale(device, launches):
     [
         (lambda x: x.T.contiguous().sum(0), "sum"),
         (lambda x: x.T.contiguous().add_(1), "in place"),
-        (lambda x: x[:8].T.contiguous(), "slices"),
-        (lambda x: x.T.contiguous() * x[0, 0].item(), "select"),
+        (lambda x: x.T.reshape(-1)[5:53].clone(), "a slice cuts across"),
+        (lambda x: x[:0].T + 1, "empty slice"),
+        (lambda x: x.T.contiguous() * x[0, 0].item(), "_local_scalar_dense"),
     ],
 )
 def test_what_cannot_be_fused_runs_eagerly_with_one_warning(function, cause, device, launches):

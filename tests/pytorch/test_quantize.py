@@ -142,6 +142,8 @@ def test_opcheck(block, device, launches):
 
 @each_block
 def test_one_graph_of_torch_compile_serves_many_shapes(block, device, launches):
+    """Scales that need no padding are contiguous, for which torch makes a second graph."""
+
     def function(x, offsets):
         return tt.quantize(x + x, block, pad_to=16, swizzle=block == (1, 32), offsets=offsets)
 
@@ -149,7 +151,7 @@ def test_one_graph_of_torch_compile_serves_many_shapes(block, device, launches):
     compiled = torch.compile(
         function, fullgraph=True, dynamic=True, backend="inductor" if device == "cuda" else "aot_eager"
     )
-    for place, shape in enumerate([(300, 648), (523, 776), (272, 1024)]):
+    for place, shape in enumerate([(300, 648), (651, 776), (272, 1152)]):
         x = awkward(shape, torch.bfloat16, device).requires_grad_()
         offsets = torch.tensor([7, 200, shape[0]], dtype=torch.int32, device=device) if block == "row" else None
         launches.clear()

@@ -1,22 +1,36 @@
-"""The choices of the kernel that quantizes. Its recipes fix its tile."""
+"""The choices of the kernel that quantizes. Its recipes fix its tile.
+
+The figures are shares of copy speed on an H100, from the sweeps that docs/performance.md describes.
+"""
 
 from tma_transpose.errors import InvalidParams
 from tma_transpose.ir.problem import Problem
+from tma_transpose.planning.block_plan import arranged_blocks
 from tma_transpose.planning.params import TransposeParams
 
-FIELDS = ("method", "tile_order", "resident_blocks")
+FIELDS = ("tile_order", "resident_blocks")
+# Three blocks leave a thread 80 registers, and one loads while the others compute: 7 points over two on SwiGLU.
+# Four gain nothing, and lose 3 points on a small tensor.
+RESIDENT_BLOCKS = 3
+MAX_LOADED_REGISTERS = 64  # of those 80
 
 
 def choose_blocks(problem: Problem, params: TransposeParams) -> TransposeParams:
-    idle = [
-        f"{name}={value!r}"
-        for name, value in params.given().items()
-        if name not in FIELDS or (name == "method" and value != "blocks")
-    ]
-    if idle:
+    given = params.given().items()
+    if idle := [f"{name}={value!r}" for name, value in given if name not in FIELDS and value != "blocks"]:
         raise InvalidParams(
             f"`quantize` has one kernel, method='blocks', with no use for {', '.join(idle)}. "
-            "It takes tile_order and resident_blocks."
+            f"It takes {' and '.join(FIELDS)}."
         )
-    held = sum(o.itemsize for o in problem.operands if o.role == "values" and all(o.strides[-2:]))
-    return params.filled(method="blocks", tile_order="input", resident_blocks=4 if held <= 2 else 2)
+    _, moves, sides = arranged_blocks(problem)
+    whole = [move for move in moves if move and move.has_swizzled_axis and move.has_free_axis]
+    loaded = sum(64 // move.vector * max(move.vector * move.itemsize // 4, 1) for move in whole)
+    holds_floats = problem.program.steps[problem.program.results[-1]].dtype == "float32"
+    # Blocks that follow the input are 2 points faster. But where lines cut sectors, neighbours have to complete them
+    # while they are in L2: 16 points.
+    is_cut = any(side.is_crossing and not side.is_aligned for side in sides)
+    return params.filled(
+        method="blocks",
+        tile_order="output" if is_cut else "input",
+        resident_blocks=RESIDENT_BLOCKS - (loaded > MAX_LOADED_REGISTERS or holds_floats),
+    )

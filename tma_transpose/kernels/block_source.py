@@ -62,7 +62,8 @@ def block_source(kernel: BlockKernel) -> Source:
         "  quantizer.clear();" if kernel.job == "clear" else f"  quantizeTile({', '.join(arguments)});",
         "}\n",
     ]
-    return Source(NAMES[kernel.job], policy_macros("normal", streams=True), "\n".join(lines), "", tuple(parameters))
+    # Streaming stores would leave L2 before a neighbour has completed their sectors.
+    return Source(NAMES[kernel.job], policy_macros("normal", streams=False), "\n".join(lines), "", tuple(parameters))
 
 
 def _layouts(kernel: BlockKernel) -> Iterator[str]:

@@ -136,15 +136,27 @@ __device__ inline float minOrNan(float a, float b) {
 }
 
 // The assembler merges this into the conversions that give its halves. A shift or a permute costs three instructions.
+// Volatile keeps the conversions in the order written, with few floats waiting in registers.
 __device__ inline unsigned joined(unsigned short low, unsigned short high) {
   unsigned word;
-  asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
+  asm volatile("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
   return word;
 }
 
 __device__ inline unsigned maxOfPairs(unsigned a, unsigned b) {
   asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
+}
+
+// Each is one instruction, good to two units in the last place, and takes subnormals as zeros.
+__device__ inline float roughExp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float roughInverse(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 __device__ inline float floatOfHalf(unsigned short bits) {

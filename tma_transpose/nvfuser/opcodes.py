@@ -19,3 +19,4 @@ TERNARY = {0: "clamp", 1: "lerp", 2: "threshold", 3: "where"}
 NAMES = {"UnaryOp": UNARY, "BinaryOp": BINARY, "TernaryOp": TERNARY}
 # Where two numbers mean one operation, the later one takes every dtype.
 CODES = {name: code for names in NAMES.values() for code, name in names.items()}
+CODES["bfloat_silu"] = CODES["silu"]

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tma_transpose.ir.dtypes import DTYPES
-from tma_transpose.ir.problem import Program, Step
+from tma_transpose.ir.problem import Step
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer, Source
 from tma_transpose.nvfuser.build import SOURCES
@@ -22,12 +22,14 @@ WRONG_ON_INTEGERS = ("add", "sub", "mul", "neg", "abs", "pow", "lshift", "rshift
 
 def render(kernel: Kernel, gpu: Gpu) -> Source:
     # On sm_120 and later, its TMA loads each become a system call.
-    if isinstance(kernel, TileKernel) and gpu.capability < (12, 0) and is_expressible(kernel.program):
+    if isinstance(kernel, TileKernel) and gpu.capability < (12, 0) and is_expressible(kernel):
         return tile_source(kernel)
     return OWN_RENDERER.render(kernel, gpu)
 
 
-def is_expressible(program: Program) -> bool:
+def is_expressible(kernel: TileKernel) -> bool:
+    program = kernel.program
+
     def is_right(step: Step) -> bool:
         dtypes = {step.dtype, *(program.steps[source].dtype for source in step.sources)}
         kinds = {DTYPES[dtype].kind for dtype in dtypes}
@@ -35,6 +37,8 @@ def is_expressible(program: Program) -> bool:
             return "float8_e8m0fnu" not in dtypes and kinds != {"complex", "bool"}
         return step.op in LEAVES or (step.op in CODES and not (step.op in WRONG_ON_INTEGERS and kinds == {"int"}))
 
+    if any(move.is_amax for move in kernel.moves):
+        return False
     steps = program.steps
     return len(steps) <= MAX_STEPS and all(step.dtype in NVFUSER_DTYPES and is_right(step) for step in steps)
 

@@ -15,29 +15,35 @@ from tma_transpose.planning.sides import is_crossing
 from tma_transpose.planning.tile_kernel import Move
 
 
-def plan_blocks(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
-    recipe = problem.recipe
+def arranged_blocks(problem: Problem) -> tuple[Problem, tuple[Move | None, ...], tuple[Side, ...]]:
+    """The problem over the kernel's axes, with their padded sizes as its last scalars; its moves; and its sides."""
+    recipe, is_grouped = problem.recipe, bool(_with_role(problem, "offsets"))
     assert recipe is not None
     *batch, rows, columns = range(len(problem.sizes))
     padded = [round_up(problem.sizes[rows], recipe.pad_to), problem.sizes[columns]]
-    offsets = next(iter(_with_role(problem, "offsets")), None)
     # Recipes treat both layouts alike, so a column-major x is read along its memory. Groups tie the rows down.
-    is_swapped = offsets is None and _is_column_major(problem)
-    if is_swapped:
+    if is_swapped := not is_grouped and _is_column_major(problem):
         problem, padded = problem.reordered([*batch, columns, rows]), padded[::-1]
-    tiles = prod(problem.sizes[:-2]) * prod(ceil_div(size, SIDE) for size in padded)
+    problem = replace(problem, scalars=(*problem.scalars, *(Scalar("int64", None, size) for size in padded)))
+    moves = tuple(_move(problem, o, is_grouped) if o.role == "values" else None for o in problem.operands)
+    return problem, moves, _sides(problem, recipe, is_swapped, is_grouped)
+
+
+def plan_blocks(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
+    problem, moves, sides = arranged_blocks(problem)
+    recipe, (*batch, rows, columns) = problem.recipe, range(len(problem.sizes))
+    assert recipe is not None
+    tiles = prod(problem.sizes[:-2]) * prod(ceil_div(padded.value, SIDE) for padded in problem.scalars[-2:])
     if tiles > MAX_GRID[0]:
         raise Unsupported(f"it takes {tiles} tiles, and a grid holds {MAX_GRID[0]}")
-    problem = replace(problem, scalars=(*problem.scalars, *(Scalar("int64", None, size) for size in padded)))
-    sides = _sides(problem, recipe, is_swapped, offsets is not None)
     follows_columns = params.tile_order == "input" or not any(side.is_crossing for side in sides)
     kernel = BlockKernel(
         job="cast",
         program=problem.program,
         recipe=replace(recipe, pad_to=1, stage="all"),
-        moves=tuple(_move(problem, o, offsets is not None) if o.role == "values" else None for o in problem.operands),
+        moves=moves,
         sides=sides,
-        offsets=offsets,
+        offsets=next(iter(_with_role(problem, "offsets")), None),
         grid_order=(*((columns, rows) if follows_columns else (rows, columns)), *batch[::-1]),
         resident_blocks=min(params.given()["resident_blocks"], gpu.threads_per_sm // THREADS),
         wide_indices=problem.needs_wide_indices,

@@ -22,7 +22,7 @@ Spelling = Callable[..., Any]  # takes an Arithmetic, then ATen's own arguments
 SAME_NAME = (
     *("neg", "abs", "sign", "reciprocal", "sqrt", "rsqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
     *("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2"),
-    *("erf", "erfc", "erfinv", "lgamma", "floor", "ceil", "round", "trunc", "frac", "relu", "sigmoid", "silu"),
+    *("erf", "erfc", "erfinv", "lgamma", "floor", "ceil", "round", "trunc", "frac", "relu", "sigmoid"),
     *("mul", "fmod", "remainder", "gcd", "fmax", "fmin", "lerp", "where", "threshold"),
     *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
 )
@@ -141,6 +141,7 @@ SPELLINGS: dict[str, Spelling] = {
     "clamp": _clamp,
     "hardtanh": lambda f, x, low=-1, high=1: _clamp(f, x, low, high),
     "leaky_relu": lambda f, x, slope=0.01: f("where", f("gt", x, 0), x, f("mul", x, slope)),
+    "silu": lambda f, x: f("bfloat_silu" if f.dtype == torch.bfloat16 else "silu", x),
     "gelu": _gelu,
     "elu": _elu,
     "softplus": _softplus,

@@ -1,0 +1,97 @@
+"""`quantize` at the end of a fused function gives the bits that it gives after eager's ops."""
+
+import pytest
+import torch
+from quantizing import BLOCKS, assert_same, awkward, reference
+from support import FP8, T, assert_identical
+from torch.nn import functional as F
+
+import tma_transpose as tt
+
+
+def swiglu(x, bias):
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+BEFORE = {
+    "swiglu": swiglu,
+    "swiglu over tokens": lambda x, bias: swiglu(x + bias, None).flatten(0, 1),
+    "interleaved": lambda x, bias: x[..., ::2] * x[..., 1::2].relu(),
+    "float32": lambda x, bias: x.float() * 0.3 + bias,
+    "transposed": lambda x, bias: (x * 0.3 + bias).mT,
+    "mixed layouts": lambda x, bias: x[0, :, :75] + x[1, :, 1:76].T,
+}
+
+
+@pytest.mark.parametrize("name", BEFORE)
+def test_what_comes_before_costs_no_pass(name, device, launches):
+    x, bias = (torch.randn(shape, device=device).mul(3).bfloat16() for shape in ((2, 75, 272), (272,)))
+    found = tt.fuse(lambda *inputs: tt.quantize(BEFORE[name](*inputs), (1, 128)), strict=True)(x, bias)
+    assert launches.names == ["tma_transpose_quantize"]
+    assert_same(found, reference(BEFORE[name](x, bias), (1, 128)))
+    assert [part.stride() for part in found] == [part.stride() for part in tt.quantize(BEFORE[name](x, bias), (1, 128))]
+
+
+@pytest.mark.parametrize("block", BLOCKS, ids=str)
+def test_a_bias_does_not_leak_past_a_ragged_edge_or_into_the_padding(block, device, launches):
+    bias = torch.nn.Parameter(torch.randn(133, device=device) * 100)
+    x = torch.randn(131, 133, device=device) / 100 - bias.detach()
+    found = tt.fuse(lambda x: tt.quantize(x + bias, block, pad_to=32), strict=True)(x)
+    assert_same(found, reference(x + bias, block, pad_to=32))
+    assert launches.names[-1] == "tma_transpose_quantize" and len(launches) == (3 if isinstance(block, str) else 1)
+
+
+@pytest.mark.parametrize("block", ["row", (1, 128)], ids=str)
+def test_other_results_come_from_the_same_kernel(block, device, launches):
+    def function(x, offsets, floor):
+        hidden = x.relu()
+        scale_t = tt.quantize(hidden, block, offsets=offsets, amax_floor=floor, pad_to=16).scale_t
+        return {"scale_t": scale_t, "hidden": hidden, "mask": x > 0, "x": x}
+
+    x, fused = awkward((150, 136), torch.float16, device, finite=True), tt.fuse(function, strict=True)
+    for ends, floor in (([3, 150], 0.0), ([140, 149], 2.0)):
+        offsets = torch.tensor(ends, dtype=torch.int32, device=device) if block == "row" else None
+        launches.clear()
+        found = fused(x, offsets, floor)
+        assert launches.names.count("tma_transpose_quantize") == 1 and found["x"] is x
+        expected = function(x, offsets, floor)
+        assert_identical(found["scale_t"], expected["scale_t"])
+        assert all(torch.equal(found[name], expected[name]) for name in ("hidden", "mask"))
+
+
+def test_parameters_change_no_value(device, launches):
+    x, params = awkward((300, 264), torch.bfloat16, device), tt.TransposeParams(tile_order="output", resident_blocks=1)
+    assert_same(tt.fuse(lambda x: tt.quantize(x, (1, 32)), params, strict=True)(x), reference(x, (1, 32)))
+    assert launches[0].kernel.grid_order[0] == 1 and launches[0].shared_bytes > 200_000
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("block", ["row", (1, 128)], ids=str)
+def test_tune_finds_parameters_that_fuse_takes(block, launches):
+    def function(x):
+        return tt.quantize(x, block)
+
+    x = torch.randn(2048, 2048, device="cuda", dtype=torch.bfloat16)
+    params = tt.tune(function, [x])
+    assert len({plan.params for plan in launches}) > 4
+    assert_same(tt.fuse(function, params, strict=True)(x), function(x))
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x, cell: tt.quantize(x, "row").scale * 2, "can only end a fused function"),
+        (lambda x, cell: [tt.quantize(x, "row").scale, tt.quantize(-x, "row").scale], "more than once"),
+        (lambda x, cell: [tt.quantize(x, "row").scale, x[:4] + 1], "differ in size"),
+        (lambda x, cell: tt.quantize(T(x.view(6, 8, 64), (1, 0, 2)).view(48, 64), "row").scale, "lie apart in memory"),
+        (lambda x, cell: tt.quantize(x, "row", offsets=x[0, :2].int().clamp(48, 48)).scale_t, "computes the offsets"),
+        (lambda x, cell: tt.cast_transpose(x, FP8, amax=cell)[1].float() * cell, "holds its amax"),
+        (lambda x, cell: (tt.cast_transpose(x, FP8, amax=cell), x.T)[1], "returns nothing that it computes"),
+    ],
+)
+def test_what_one_kernel_cannot_do_is_named_and_still_right(function, cause, device):
+    x, cells = torch.randn(48, 64, device=device), torch.zeros(2, 1, device=device)
+    with pytest.warns(UserWarning, match=cause):
+        found = tt.fuse(function)(x, cells[0])
+    torch.testing.assert_close((found, cells[0]), (function(x, cells[1]), cells[1]), rtol=0, atol=0)
