@@ -19,6 +19,7 @@ template <class Word> void storeShared(char* to, Word word) { if (isSound(to, si
 template <class Word> void storeGlobal(void* to, Word word) { if (isSound(to, sizeof word, false)) *(Word*)to = word; }
 
 template <class Word> void storeGlobalIf(bool wanted, void* to, Word word) { if (wanted) storeGlobal(to, word); }
+static void fetchIntoL2(const void* from) { isSound(from, 1, false); }
 static void raiseGlobal(void* cell, int bits) { if (isSound(cell, 4, false)) *(int*)cell = max(*(int*)cell, bits); }
 
 static void initBarrier(char* barrier, unsigned count) { mbarrier::init(toSmem(barrier), count); }

@@ -33,6 +33,7 @@ def copy_plan(dtype, **params):
         (8, LANES % 16 * 8 + LANES // 16 * 1024, [1, 1]),  # the half warps never meet
         (16, LANES * 16, [1] * 4),
         (16, LANES * 128, [8] * 4),
+        (16, LANES // 2 * 16 % 128, [1, 1]),  # neighbours that read the same vector halve the phases
     ],
 )
 def test_ways_follow_the_hardwares_phases(width, addresses, ways):

@@ -28,7 +28,7 @@ def choose_blocks(problem: Problem, params: TransposeParams) -> TransposeParams:
     holds_floats = problem.program.steps[problem.program.results[-1]].dtype == "float32"
     # Blocks that follow the input are 2 points faster. But where lines cut sectors, neighbours have to complete them
     # while they are in L2: 16 points.
-    is_cut = any(side.is_crossing and not side.is_aligned for side in sides)
+    is_cut = [side.is_crossing for side in sides if side.cuts_sectors] == [True]
     return params.filled(
         method="blocks",
         tile_order="output" if is_cut else "input",

@@ -71,17 +71,30 @@ template <class Layout> struct Side {
     if constexpr (!kWasMeasured) storeLineScales(tile, stored);
   }
 
+  __device__ static Index firstBlock(const Tile& tile) { return firstAlong(tile) / (kSide / kBlocksAlong); }
+
+  __device__ Stored* scalesOfOwnLine(const Tile& tile) const {
+    Index offset = (firstLine(tile) + ownLine()) * scales.strides[kSwizzled] + firstBlock(tile) * scales.strides[kFree];
+    if (kSwizzle) {
+      offset = firstLine(tile) * scales.strides[kSwizzled] + firstBlock(tile) * kSide;
+      offset += ownLine() % 32 * 16 + ownLine() / 32 * 4;
+    }
+    return (Stored*)scales.data + scales.matrixAt(tile) + offset;
+  }
+
   // The padding of the scales never passes the end of a tile.
   __device__ void storeLineScales(const Tile& tile, const Stored* stored) const {
-    Index line = firstLine(tile) + ownLine(), first = firstAlong(tile) / (kSide / kBlocksAlong);
-    Index offset = line * scales.strides[kSwizzled] + first * scales.strides[kFree];
-    if (kSwizzle) offset = firstLine(tile) * scales.strides[kSwizzled] + first * kSide + ownLine() % 32 * 16 + ownLine() / 32 * 4;
-    Stored* to = (Stored*)scales.data + scales.matrixAt(tile) + offset;
     FOR_RANGE(access, 0, kBlocksAlong / Layout::kScaleVector) {
       int block = access * Layout::kScaleVector;
-      if (line < scales.sizes[kSwizzled] && first + block < scales.sizes[kFree])
-        storeGlobal(to + block, Vector<Stored, Layout::kScaleVector>::packing(stored + block).word());
+      if (firstLine(tile) + ownLine() < scales.sizes[kSwizzled] && firstBlock(tile) + block < scales.sizes[kFree])
+        storeGlobal(scalesOfOwnLine(tile) + block, Vector<Stored, Layout::kScaleVector>::packing(stored + block).word());
     }
+  }
+
+  // A store to part of a sector is slow unless L2 has the sector already.
+  __device__ void fetchCutSectors(const Tile& tile) const {
+    if (!hasLine() || ownLine() >= lines(tile)) return;
+    if constexpr (kBlocksAlong > 1 && !kSwizzle) fetchIntoL2(scalesOfOwnLine(tile));
   }
 
   // The last tile of a line also writes the padding that follows it.
@@ -211,6 +224,7 @@ template <class... Layouts> struct Quantizer : Side<Layouts>... {
     filled.rows = min(sizes[kSwizzled] - tile.origin[kSwizzled], Index(tile.rows));
     filled.columns = min(sizes[kFree] - tile.origin[kFree], Index(tile.columns));
     (operands.load(tile), ...);
+    if constexpr (!kMeasures) EACH_SIDE(fetchCutSectors(tile));
     float factor = 0;
     if constexpr (kWasMeasured) factor = scaleFromMemory(tile);
     Values values;

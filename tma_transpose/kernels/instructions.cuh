@@ -57,6 +57,8 @@ __device__ inline void storeGlobalIf(bool wanted, void* to, unsigned char byte) 
                ::"l"(to), "r"(unsigned(byte)), "r"(int(wanted)) : "memory");
 }
 
+__device__ inline void fetchIntoL2(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 __device__ inline void raiseGlobal(void* cell, int bits) { atomicMax((int*)cell, bits); }
 
 // Barriers

@@ -23,9 +23,14 @@ class AccessCost:
     wavefronts: int  # passes through the banks in one block, as Nsight Compute counts them
 
 
+def _reads_in_pairs(access: SharedAccess) -> bool:
+    """Where neighbouring lanes read the same address, a phase serves twice as many."""
+    return not access.is_write and np.array_equal(access.addresses[:, ::2], access.addresses[:, 1::2])
+
+
 def phase_ways(access: SharedAccess) -> NDArray[np.int64]:
     """[execution, phase]. A phase serves 128 bytes: 32 lanes, or 16 of 8 bytes, or 8 of 16 bytes."""
-    lanes = min(LINE_BYTES // access.width, WARP)
+    lanes = min(LINE_BYTES // access.width * (1 + _reads_in_pairs(access)), WARP)
     # A wide access is aligned, so two lanes that meet in one bank meet in all of theirs: the first word decides.
     words = np.sort(access.addresses.reshape(-1, lanes) // WORD_BYTES, axis=1)
     is_new = np.diff(words, axis=1, prepend=-1) > 0  # lanes that share a word share its pass; idle lanes are -1
