@@ -1,4 +1,4 @@
-"""An fp8 linear layer's products, from one cast of each tensor.
+"""An fp8 linear layer's products, from one cast of each tensor, with a scale that the caller chooses.
 
 `torch._scaled_mm` wants a row-major left operand and a column-major right one, so the forward product and the
 weight's gradient need the activations in both layouts.
