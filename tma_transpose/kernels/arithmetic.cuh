@@ -18,7 +18,9 @@ template <class T> __device__ inline T smaller(T a, T b) { return a < b ? a : b;
 
 // Eager leaves a division by zero undefined. A partial tile divides its padding, so it must not trap.
 template <class T> __device__ inline bool isMinusOne(T x) { return x < 0 && x == T(-1); }
-template <class T> __device__ inline T quotient(T a, T b) { return b == 0 ? T(-1) : isMinusOne(b) ? negated(a) : a / b; }
+template <class T> __device__ inline T quotient(T a, T b) {
+  return b == 0 ? T(-1) : isMinusOne(b) ? negated(a) : a / b;
+}
 template <class T> __device__ inline T modulo(T a, T b) { return b == 0 ? T(-1) : isMinusOne(b) ? T(0) : a % b; }
 
 template <class T> __device__ inline T power(T base, T exponent) {
@@ -66,7 +68,9 @@ __device__ inline double larger(double a, double b) { return a != a ? a : b != b
 __device__ inline double smaller(double a, double b) { return a != a ? a : b != b ? b : fmin(a, b); }
 
 // Whether a division that left this rest was rounded up.
-template <class T> __device__ inline bool overshoots(T rest, T divisor) { return rest != 0 && (rest < 0) != (divisor < 0); }
+template <class T> __device__ inline bool overshoots(T rest, T divisor) {
+  return rest != 0 && (rest < 0) != (divisor < 0);
+}
 
 template <class T> __device__ inline T floorModulo(T a, T b) {
   T rest = modulo(a, b);
@@ -93,7 +97,7 @@ template <class T> __device__ inline T madeFinite(T x, T nan, T highest, T lowes
   return x != x ? nan : !isinf(x) ? x : x > 0 ? highest : lowest;
 }
 
-// Good to 2^-16. On Hopper it rounds to the same bfloat16 as eager's silu, for every bfloat16, in a third of the instructions.
+// Good to 2^-16. On Hopper it rounds as eager's silu does, for every bfloat16, in a third of the instructions.
 // The quarters keep the reciprocal normal until the exponential overflows, where eager gives a zero too.
 __device__ inline float bfloatSilu(float x) {
   return times(times(x, 0.25f), roughInverse(fmaf(roughExp2(times(x, -1.4426950408889634f)), 0.25f, 0.25f)));

@@ -1,4 +1,4 @@
-// The first half of blocks.cuh: a thread's 8 x 8 values, from the inputs through the program into registers.
+// Part of blocks.cuh: a thread's 8 x 8 values, from the inputs through the program into registers.
 #pragma once
 #include <grid.cuh>
 
@@ -35,7 +35,8 @@ template <class Move> struct Input : Operand<Move> {
     Index lastRow = this->tensor.sizes[kSwizzled] - (Base::kCrossing ? Move::kVector : 1);
     Index lastColumn = this->tensor.sizes[kFree] - (Base::kCrossing ? 1 : Move::kVector);
     FOR_RANGE(line, 0, Base::kLines) FOR_RANGE(access, 0, Base::kAccesses) {
-      Index row = this->rowOf(tile, line, access * Move::kVector), column = this->columnOf(tile, line, access * Move::kVector);
+      Index row = this->rowOf(tile, line, access * Move::kVector);
+      Index column = this->columnOf(tile, line, access * Move::kVector);
       void* from = this->address(tile, min(row, lastRow), min(column, lastColumn));
       held[line][access] = Base::Access::of(loadGlobal<typename Base::Word>(from));
     }

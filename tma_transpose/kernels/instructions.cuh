@@ -48,7 +48,8 @@ __device__ inline void storeGlobal(void* to, uint2 word) {
 
 // A predicate, where C++ would branch around each store and its address.
 __device__ inline void storeGlobalIf(bool wanted, void* to, uint2 word) {
-  asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %3, 0; @wanted st.global" PLAIN_STORE_HINT ".v2.b32 [%0], {%1, %2};}"
+  asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %3, 0;"
+               "@wanted st.global" PLAIN_STORE_HINT ".v2.b32 [%0], {%1, %2};}"
                ::"l"(to), "r"(word.x), "r"(word.y), "r"(int(wanted)) : "memory");
 }
 
@@ -73,7 +74,8 @@ __device__ inline void arriveAt(char* barrier) {
 }
 
 __device__ inline void arriveExpecting(char* barrier, unsigned bytes) {
-  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(sharedAddress(barrier)), "r"(bytes) : "memory");
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+               ::"r"(sharedAddress(barrier)), "r"(bytes) : "memory");
 }
 
 __device__ inline void waitAt(char* barrier) {

@@ -26,8 +26,10 @@ template <class Move> struct Operand {
   const TensorMap* map;
 
   __device__ char* inGlobal(const Tile& tile, SubTile sub, int line, int along) const {
-    Index offset = tensor.matrixAt(tile), rowStride = Lines<Move>::rowStride(tensor), columnStride = Lines<Move>::columnStride(tensor);
-    offset += (tile.origin[kSwizzled] + Index(sub.row)) * rowStride + (tile.origin[kFree] + Index(sub.column)) * columnStride;
+    Index offset = tensor.matrixAt(tile);
+    Index rowStride = Lines<Move>::rowStride(tensor), columnStride = Lines<Move>::columnStride(tensor);
+    Index row = tile.origin[kSwizzled] + Index(sub.row), column = tile.origin[kFree] + Index(sub.column);
+    offset += row * rowStride + column * columnStride;
     offset += kCrossing ? line * columnStride + along * rowStride : line * rowStride + along * columnStride;
     return (char*)((Type*)tensor.data + offset);
   }
