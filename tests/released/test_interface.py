@@ -172,3 +172,16 @@ def test_a_sweep_of_format_1_resumes(tmp_path):
     before = path.read_text()
     command(f"sweep {SWEEP} --param tile_size1=128 --output {path}")
     assert path.read_text().startswith(before) and path.read_text().count("\n") == before.count("\n") + 1
+
+
+def test_a_benchmark_of_format_1_opens_whole(tmp_path):
+    from tma_transpose.perf.bench import shares
+    from tma_transpose.perf.plots import plot_bench
+    from tma_transpose.perf.tables import read_results, write_results
+
+    table = read_results(HERE / "bench_v1.csv")
+    assert shares(table)["tma_transpose"].tolist() == pytest.approx([94.26, 80.98, (94.26 * 80.98) ** 0.5])
+    plot_bench(table, tmp_path / "b.png")
+    assert (tmp_path / "b.png").read_bytes().startswith(b"\x89PNG")
+    write_results(table, tmp_path / "b.csv")
+    assert (tmp_path / "b.csv").read_text() == (HERE / "bench_v1.csv").read_text()
