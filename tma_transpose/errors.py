@@ -26,7 +26,11 @@ class CudaError(RuntimeError):
 
 
 class KernelFault(RuntimeError):
-    """A fault of this package: a valid plan did not render or compile. The message says what to report."""
+    """A fault of this package: its own plan is not valid, or did not render or compile."""
+
+    @classmethod
+    def to_report(cls, cause: Exception, facts: str) -> "KernelFault":
+        return cls(f"{cause}\nThis is a fault of tma_transpose. Please report it with: {facts}")
 
 
 class FaultWarning(UserWarning):

@@ -1,7 +1,9 @@
 """Problem -> TransposeParams -> a validated Plan."""
 
-from tma_transpose.errors import Unsupported
+from tma_transpose.errors import KernelFault, Unsupported, ValidationError
 from tma_transpose.heuristics import choose_params
+from tma_transpose.ir.dtypes import ITEMSIZES
+from tma_transpose.ir.integers import round_up
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.block_plan import plan_blocks
 from tma_transpose.planning.gpu import Gpu, require_tma
@@ -19,16 +21,24 @@ def make_plan(problem: Problem, gpu: Gpu, params: TransposeParams | None = None)
     require_tma(gpu)
     if len(problem.sizes) > MAX_RANK:
         raise Unsupported(f"it has {len(problem.sizes)} axes that cannot be merged, and the limit is {MAX_RANK}")
-    params = choose_params(problem, gpu, params)
+    is_own_choice, params = params in (None, TransposeParams()), choose_params(problem, gpu, params)
     plan = {"runs": plan_runs, "blocks": plan_blocks}.get(str(params.method), plan_tiles)(problem, params, gpu)
     if (needed := _parameter_bytes(plan)) > MAX_PARAMETER_BYTES:
         raise Unsupported(f"its kernel parameters take {needed} bytes, and the limit is {MAX_PARAMETER_BYTES}")
-    validate(plan)
+    try:
+        validate(plan)
+    except ValidationError as fault:
+        if is_own_choice:
+            raise KernelFault.to_report(fault, f"{gpu.name}, {problem}") from fault
+        raise
     return plan
 
 
 def _parameter_bytes(plan: Plan) -> int:
-    """An upper bound: each tensor map may need 64 bytes of padding, and each scalar may be a complex double."""
+    """An upper bound: each tensor map may need 64 bytes of padding, and the first scalar 8."""
     tensor = 8 + 2 * len(plan.problem.sizes) * (8 if plan.kernel.wide_indices else 4)
     maps = sum(tensor_map is not None for tensor_map in plan.tensor_maps)
-    return len(plan.problem.operands) * tensor + maps * (128 + 64) + len(plan.problem.scalars) * 16
+    scalars = 0
+    for scalar in plan.problem.scalars:
+        scalars = round_up(scalars, ITEMSIZES[scalar.dtype]) + ITEMSIZES[scalar.dtype]
+    return len(plan.problem.operands) * tensor + maps * (128 + 64) + 8 + scalars

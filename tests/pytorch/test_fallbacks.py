@@ -9,6 +9,7 @@ from support import T, meta
 import tma_transpose as tt
 from tma_transpose.ir import operations
 from tma_transpose.kernels import render
+from tma_transpose.planning.plan import Buffer
 from tma_transpose.runtime import binaries, launch, nvrtc
 
 CALLS = {
@@ -36,6 +37,14 @@ def test_a_kernel_that_does_not_compile_warns_with_what_to_report(name, broken_r
     with pytest.warns(
         tt.FaultWarning, match=r"(?s)broken on purpose.*Please report it with: H100, NVRTC 1\d.*Kernel\("
     ):
+        assert torch.equal(CALLS[name](x), x.T)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_so_does_a_plan_of_our_own_that_a_validator_rejects(name, emulated, monkeypatch):
+    monkeypatch.setattr(Buffer, "alignment", 2**20 - 1)
+    x = torch.randn(32, 48)
+    with pytest.warns(tt.FaultWarning, match=r"(?s)barrier.*Please report it with: H100, Problem\("):
         assert torch.equal(CALLS[name](x), x.T)
 
 

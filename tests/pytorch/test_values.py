@@ -3,7 +3,7 @@
 import pytest
 import torch
 from samples import differing, operands
-from support import T, assert_identical, meta
+from support import T, assert_identical, meta, plan_of
 
 import tma_transpose as tt
 from tma_transpose.ir.problem import MAX_OPERATIONS
@@ -33,6 +33,7 @@ EXACT = {
     "a product is rounded before a sum": ([torch.float32] * 3, lambda x, y, z: x * y + z),
     "a half is rounded before a floor": ([torch.bfloat16], lambda x: (x * 2.75).floor()),
     "so is each half before that": ([torch.bfloat16] * 2, lambda x, y: (x * y + x - y).round()),
+    "and the square within a cube": ([torch.bfloat16], lambda x: (x**3).floor()),
     "and before a comparison": ([torch.float16] * 2, lambda x, y: x * y + x > y),
     "and before an integer": ([torch.float16], lambda x: ((x * 3).nan_to_num().clamp(-9e3, 9e3) * 1.5).int()),
     "an overflow is seen": ([torch.float16] * 2, lambda x, y: (x * y).isinf()),
@@ -50,9 +51,10 @@ def test_it_is_eagers_to_the_bit(name, device, launches):
     assert not differing(found.T, function(*inputs)).any() and launches.names == ["tma_transpose_tiles"]
 
 
-def test_a_quotient_is_rounded_before_its_floor(device, launches):
+@pytest.mark.parametrize("function", [lambda x: (x / 0.37).floor(), lambda x: x.div(0.37, rounding_mode="trunc")])
+def test_a_quotient_is_rounded_where_eager_rounds_it(function, device, launches):
     x = torch.randn(64, 256, device=device).mul(40).bfloat16()
-    assert_identical(tt.fuse(lambda x: T((x / 0.37).floor()), strict=True)(x), T((x / 0.37).floor()))
+    assert_identical(tt.fuse(lambda x: T(function(x)), strict=True)(x), T(function(x)))
     assert len(launches) == 1
 
 
@@ -100,6 +102,10 @@ def test_a_long_program_is_compiled_once_not_for_each_element():
     plan = tt.explain(chain(400), [meta(4096, 4096)]).plan
     ptx = compile_source(OWN_RENDERER.render(plan.kernel, plan.gpu).text, plan.gpu.capability).ptx
     assert ptx.count("mul.rn.f32") == 200
+
+
+def test_the_longest_has_room_for_a_number_in_every_operation():
+    assert len(plan_of(chain(MAX_OPERATIONS - 2), [meta(64, 64)]).problem.scalars) == MAX_OPERATIONS - 2
 
 
 def test_a_longer_one_is_refused_before_it_is_compiled():

@@ -69,9 +69,8 @@ def _div(f: Arithmetic, a: Any, b: Any, rounding_mode: str | None = None) -> Any
         return f("div", a, b)
     if _is_number(b):
         quotient = f("mul", a, torch.tensor(b, dtype=torch.cdouble if b.imag else torch.double).reciprocal().item())
-    else:
-        quotient = f("div", a, b)
-    return f("trunc", f("narrow", quotient)) if rounding_mode else quotient
+        return f("trunc", quotient) if rounding_mode else quotient
+    return f("trunc", f("narrow", f("div", a, b))) if rounding_mode else f("div", a, b)
 
 
 def _pow(f: Arithmetic, base: Any, exponent: Any) -> Any:
@@ -81,9 +80,10 @@ def _pow(f: Arithmetic, base: Any, exponent: Any) -> Any:
         raise Unsupported("it raises integers to a negative power")
     if exponent == 0:
         return f("where", f("isnan", base), 1, 1)  # a result has to depend on a tensor
-    if exponent in (1, 2, 3, -2):
-        square = f("mul", base, base)
-        return {1: base, 2: square, 3: f("mul", square, base)}.get(exponent) or f("reciprocal", square)
+    if exponent == 3:
+        return f("mul", f("narrow", f("mul", base, base)), base)
+    if exponent in (1, 2, -2):
+        return {1: base, 2: (square := f("mul", base, base))}.get(exponent) or f("reciprocal", square)
     special = {0.5: "sqrt", -0.5: "rsqrt", -1: "reciprocal"}.get(exponent)
     return f(special, base) if special else f("pow", base, exponent)
 
@@ -106,7 +106,7 @@ def _addcmul(f: Arithmetic, a: Any, b: Any, c: Any, value: complex = 1) -> Any:
 
 def _gelu(f: Arithmetic, x: Any, approximate: str = "none") -> Any:
     if approximate == "tanh":
-        curve = f("tanh", f("mul", f("fma", _pow(f, x, 3), 0.044715, x), math.sqrt(2 / math.pi)))
+        curve = f("tanh", f("mul", f("fma", f("mul", f("mul", x, x), x), 0.044715, x), math.sqrt(2 / math.pi)))
     else:
         curve = f("erf", f("mul", x, math.sqrt(0.5)))
     return f("mul", f("mul", x, 0.5), f("add", curve, 1))

@@ -48,9 +48,7 @@ def _built(kernel: Kernel, gpu: Gpu, renderer: Renderer) -> Binary:
         check_shared_memory(kernel.buffers, gpu, compiled.static_shared_bytes)
     except (Unsupported, KernelFault) as fault:
         tools = "{}, NVRTC {}.{}".format(gpu.name, *nvrtc.version())
-        raise KernelFault(
-            f"{fault}\nThis is a fault of tma_transpose. Please report it with: {tools}, {kernel}"
-        ) from fault
+        raise KernelFault.to_report(fault, f"{tools}, {kernel}") from fault
     return Binary(compiled.cubin, source.parameters, source.name, compiled.registers, compiled.local_bytes)
 
 
