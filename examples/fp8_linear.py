@@ -24,6 +24,7 @@ SCALINGS = {
     (1, 128): F.ScalingType.BlockWise1x128,
     (128, 128): F.ScalingType.BlockWise128x128,
 }
+TOKEN_UNIT = 128  # the weight's gradient sums over tokens, and its GEMM wants whole blocks of them
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -39,8 +40,11 @@ def product(a: Tensor, a_scale: Tensor, a_block: Any, b: Tensor, b_scale: Tensor
 
 
 def dequantized(data: Tensor, scale: Tensor) -> Tensor:
-    blocks = data.float().unflatten(1, (scale.shape[1], -1)).unflatten(0, (scale.shape[0], -1))
-    return (blocks * scale[:, None, :, None]).view(data.shape)
+    """Along each axis there is one scale, one for each element, or one for each 128."""
+    for axis, size in enumerate(data.shape):
+        if 1 < scale.shape[axis] < size:
+            scale = scale.repeat_interleave(128, axis).narrow(axis, 0, size)
+    return data.float() * scale
 
 
 class Fp8Product(torch.autograd.Function):
@@ -48,15 +52,15 @@ class Fp8Product(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, recipe: str, quantize: Callable[..., Any]) -> Tensor:
         ctx.quantize, ctx.blocks = quantize, RECIPES[recipe]
         block, weight_block = ctx.blocks
-        x8, w8 = quantize(x, block), quantize(weight, weight_block)
+        x8, w8 = quantize(x, block, pad_to=TOKEN_UNIT), quantize(weight, weight_block)
         ctx.save_for_backward(x8.data_t, x8.scale_t, w8.data_t, w8.scale_t)
-        return product(x8.data, x8.scale, block, w8.data, w8.scale, weight_block)
+        return product(x8.data, x8.scale, block, w8.data, w8.scale, weight_block)[: len(x)]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         (block, weight_block), (x_t, x_scale_t, w_t, w_scale_t) = ctx.blocks, ctx.saved_tensors
-        g8 = ctx.quantize(gradient, block)
-        of_x = product(g8.data, g8.scale, block, w_t, w_scale_t, weight_block)
+        g8 = ctx.quantize(gradient, block, pad_to=TOKEN_UNIT)
+        of_x = product(g8.data, g8.scale, block, w_t, w_scale_t, weight_block)[: len(gradient)]
         return of_x, product(g8.data_t, g8.scale_t, block, x_t, x_scale_t, block), None, None
 
 
@@ -69,13 +73,15 @@ class Linear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         x, weight = x.bfloat16(), self.weight.bfloat16()
-        return x @ weight.T if self.recipe == "bfloat16" else Fp8Product.apply(x, weight, self.recipe, self.quantize)
+        if self.recipe == "bfloat16":
+            return x @ weight.T
+        return Fp8Product.apply(x.flatten(0, -2), weight, self.recipe, self.quantize).unflatten(0, x.shape[:-1])
 
 
 def final_loss(recipe: str, steps: int = 300) -> float:
     """A perceptron learns a teacher's classes. A width of 640 has five blocks, so its scales are padded."""
     torch.manual_seed(0)
-    width, tokens = (640, 1024) if DEVICE == "cuda" else (128, 128)
+    width, tokens = (640, 1000) if DEVICE == "cuda" else (128, 150)
     teacher = torch.randn(128, 128, device=DEVICE)
     model = nn.Sequential(Linear(128, width, recipe), nn.GELU(), Linear(width, 128, recipe))
     optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-3), []
@@ -110,7 +116,8 @@ def step_milliseconds(layers: list[Linear], tokens: int = 16384) -> list[float]:
 compiled = torch.compile(in_torch, dynamic=False, fullgraph=True)
 
 
-def by_the_compiler(x: Tensor, block: Any) -> tt.Quantized:
+def by_the_compiler(x: Tensor, block: Any, pad_to: int = 1) -> tt.Quantized:
+    x = F.pad(x, (0, 0, 0, -len(x) % pad_to)) if len(x) % pad_to else x
     return tt.Quantized(*compiled(x.detach(), block if isinstance(block, str) else "{}x{}".format(*block)))
 
 

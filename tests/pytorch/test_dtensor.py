@@ -92,6 +92,20 @@ def quantizing_rank(rank, meeting):
     for matrix in whole:
         tt.cast_transpose(distribute_tensor(matrix, mesh, [Shard(0)]), torch.float16, amax=(amax := torch.zeros(1)))
         torch.testing.assert_close(amax[0], matrix.float().abs().max(), rtol=0, atol=0, equal_nan=True)
+    x, factors = torch.randn(256, 256), torch.randn(256, 1)
+    for place in (Shard(0), Shard(1)):
+        sharded = distribute_tensor(x, mesh, [place])
+        for scale in (factors, distribute_tensor(factors, mesh, [Shard(0)])):
+            cast, transposed = (part.full_tensor() for part in tt.cast_transpose(sharded, torch.float16, scale))
+            assert torch.equal(cast, (x * factors).half()) and torch.equal(transposed, cast.T)
+
+    def each_call(x):
+        return tt.quantize(x, "row"), tt.quantize(x, (1, 128)), tt.cast_transpose(x, x.dtype, 2.0)[1], tt.transpose(x)
+
+    by_rows, by_blocks, doubled, moved = torch.compile(each_call, fullgraph=True, backend="aot_eager")(sharded)
+    assert_same(gathered(by_rows), reference(x, "row"))
+    assert_same(gathered(by_blocks), reference(x, (1, 128)))
+    assert torch.equal(doubled.full_tensor(), 2 * x.T) and torch.equal(moved.full_tensor(), x.T)
     dist.destroy_process_group()
     meeting.with_name(f"done{rank}").touch()
 

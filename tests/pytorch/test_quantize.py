@@ -8,6 +8,9 @@ from quantizing import BLOCKS, assert_same, awkward, reference
 from support import FP8, meta
 
 import tma_transpose as tt
+from tma_transpose.ir.problem import dense_strides
+from tma_transpose.pytorch.quantize_checks import checked_recipe
+from tma_transpose.pytorch.quantize_in_torch import quantize_in_torch
 
 each_block = pytest.mark.parametrize("block", BLOCKS, ids=str)
 E5M2 = torch.float8_e5m2
@@ -121,6 +124,14 @@ def test_the_scales_have_the_strides_and_the_padding_that_gemms_want(check):
     assert bool((scale.as_strided((2, 2, 8), scale.stride())[..., 6:] == 1).all())
     assert bool((scale_t.as_strided((2, 6, 4), scale_t.stride())[..., 2:] == 1).all())
     assert all(part.is_contiguous() for block in ("tensor", "row", (1, 32)) for part in check(x, block))
+
+
+@each_block
+@pytest.mark.parametrize("shape", [(64, 64), (1, 130), (128, 1)], ids=str)
+def test_pytorchs_path_has_the_kernels_strides_along_axes_of_size_1(block, shape):
+    x = torch.randn(shape)
+    stored = quantize_in_torch(x, checked_recipe(block, FP8, "both", False, 1, False), 0.0, None, ())
+    assert [part.stride() for part in stored] == [dense_strides(part.shape) for part in stored]
 
 
 def test_a_worked_example(check):

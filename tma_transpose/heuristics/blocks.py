@@ -6,6 +6,7 @@ The figures are shares of copy speed on an H100, from the sweeps that docs/perfo
 from tma_transpose.errors import InvalidParams
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.block_plan import arranged_blocks
+from tma_transpose.planning.gpu import SECTOR_BYTES
 from tma_transpose.planning.params import TransposeParams
 
 FIELDS = ("tile_order", "resident_blocks")
@@ -22,13 +23,14 @@ def choose_blocks(problem: Problem, params: TransposeParams) -> TransposeParams:
             f"`quantize` has one kernel, method='blocks', with no use for {', '.join(idle)}. "
             f"It takes {' and '.join(FIELDS)}."
         )
-    _, moves, sides = arranged_blocks(problem)
+    problem, moves, sides = arranged_blocks(problem)
     whole = [move for move in moves if move and move.has_swizzled_axis and move.has_free_axis]
     loaded = sum(64 // move.vector * max(move.vector * move.itemsize // 4, 1) for move in whole)
     holds_floats = problem.program.steps[problem.program.results[-1]].dtype == "float32"
     # Blocks that follow the input are 2 points faster. But where lines cut sectors, neighbours have to complete them
     # while they are in L2: 16 points.
-    is_cut = [side.is_crossing for side in sides if side.cuts_sectors] == [True]
+    pitches = {s.is_crossing: problem.sizes_of(problem.operands[s.data])[-1] for s in sides if s.data is not None}
+    is_cut = [is_crossing for is_crossing, pitch in pitches.items() if pitch % SECTOR_BYTES] == [True]
     return params.filled(
         method="blocks",
         tile_order="output" if is_cut else "input",

@@ -52,7 +52,7 @@ class Recipe:
 
     def token_extent(self, transposed: bool) -> int:
         """How many rows of x a block spans."""
-        return self.extents[transposed]
+        return self.extents[int(transposed)]
 
     def data_shape(self, shape: Sequence[int], transposed: bool) -> Shape:
         *batch, rows, columns = shape

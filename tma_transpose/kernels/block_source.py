@@ -72,7 +72,6 @@ def _layouts(kernel: BlockKernel) -> Iterator[str]:
         numbers = {
             "IsCrossing": side.is_crossing,
             "IsAligned": side.is_aligned,
-            "CutsSectors": side.cuts_sectors,
             "SpansRows": side.spans_rows,
             "ScaleVector": side.scale_vector,
             **{f"{use.title()}Offset": offsets.get(f"{side.name} {use}", 0) for use in ("maxima", "factors", "stage")},

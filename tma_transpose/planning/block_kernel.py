@@ -31,7 +31,6 @@ class Side:
 
     is_crossing: bool
     is_aligned: bool  # its lines start and end on 8 bytes
-    cuts_sectors: bool  # its pitch does, so that two tiles each write part of one
     spans_rows: bool  # a scale of it does, so that it goes by group
     scale_vector: int  # scales in one store
     data: int | None  # operands

@@ -8,7 +8,7 @@ from tma_transpose.ir.integers import ceil_div, round_up
 from tma_transpose.ir.problem import Operand, Problem, Role, Scalar
 from tma_transpose.ir.recipes import WHOLE, Recipe
 from tma_transpose.planning.block_kernel import SIDE, SUB, THREADS, BlockKernel, Job, Side
-from tma_transpose.planning.gpu import MAX_GRID, SECTOR_BYTES, Gpu
+from tma_transpose.planning.gpu import MAX_GRID, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.sides import is_crossing
@@ -91,6 +91,5 @@ def _sides(problem: Problem, recipe: Recipe, is_swapped: bool, is_grouped: bool)
         is_aligned = length(data) % SUB == 0 and not (is_grouped and transposed)
         spans_rows = is_grouped and recipe.token_extent(transposed) == WHOLE
         scale_vector = gcd(length(scales), SIDE // (recipe.extents[1] or SIDE))
-        ends = is_aligned, length(data) % SECTOR_BYTES != 0
-        sides.append(Side(transposed != is_swapped, *ends, spans_rows, scale_vector, data, scales, maxima))
+        sides.append(Side(transposed != is_swapped, is_aligned, spans_rows, scale_vector, data, scales, maxima))
     return tuple(sides)

@@ -52,8 +52,13 @@ def cast_transpose(
         amax = amax.detach() if amax.requires_grad else amax
     if out is not None:
         _check_pair(x, dtype, out, pad)
-    elif not is_direct(x) and (is_dtensor(x) or current_trace() is not None):
-        return _in_steps(x, dtype, tensor, number, amax, pad)
+    elif is_dtensor(x):
+        return _cast_shards(x, dtype, tensor, number, amax, pad)
+    elif not is_direct(x) and (trace := current_trace()) is not None:
+        if amax is not None:
+            trace.raise_amax(amax, x)
+        cast = _cast(x, dtype, tensor, number)
+        return permute(cast, _orders(x)[0], pad=True) if pad else cast.contiguous(), transpose(cast, pad=pad)
     elif amax is not None or pad:
         out = [new_output(x, dims, pad, dtype) for dims in _orders(x)]
     else:
@@ -112,23 +117,23 @@ def _cast(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) ->
     return product.to(dtype)
 
 
-def _largest(x: Tensor) -> Tensor:
-    return x.float().abs().amax() if x.numel() else x.new_zeros((), dtype=torch.float32)
-
-
-def _in_steps(
+def _cast_shards(
     x: Any, dtype: torch.dtype, scale: Tensor | None, number: float, amax: Tensor | None, pad: bool
 ) -> tuple[Tensor, Tensor]:
-    """As calls that a DTensor has rules for, and that `fuse` joins."""
-    x = shards.without_partial_sums(x) if is_dtensor(x) else x
-    cast = _cast(x, dtype, scale, number)
-    results = permute(cast, _orders(x)[0], pad=True) if pad else cast.contiguous(), transpose(cast, pad=pad)
-    if amax is not None and (trace := current_trace()) is not None:
-        trace.raise_amax(amax, x)
-    elif amax is not None:
+    if pad:
+        raise ValueError("pad=True does not apply to a DTensor, whose shards each have their own pitch")
+    x = shards.without_partial_sums(x)
+    own = number if scale is None else shards.local_part(scale, x)
+    largest = None if amax is None else torch.zeros_like(amax)
+    pieces = cast_transpose(x.to_local(), dtype, own, amax=largest)
+    if amax is not None and largest is not None:
         cut = [dim for dim, place in enumerate(x.placements) if not place.is_replicate()]
-        amax.clamp_(min=shards.largest_over(x, cut, _largest(x.to_local()).view(torch.int32)).view(torch.float32))
-    return results
+        amax.clamp_(min=shards.largest_over(x, cut, largest.view(torch.int32)).view(torch.float32))
+    cast, transposed = (
+        shards.joined(x, piece, torch.empty(like.shape, device="meta"), like is not x, ())
+        for piece, like in zip(pieces, (x, x.mT), strict=True)
+    )
+    return cast, transposed
 
 
 def _on_one_device(x: Tensor, scale: Tensor | None, number: float) -> tuple[Tensor | None, float]:
@@ -155,7 +160,7 @@ def _run_into(x: Tensor, scale: Tensor | None, number: float, amax: Tensor | Non
         return
     cast = _cast(x, out.dtype, scale, number)
     if amax is not None and x.numel():
-        amax.clamp_(min=_largest(x))
+        amax.clamp_(min=x.float().abs().amax())
     out.copy_(cast)
     out_t.copy_(cast.mT)
 
@@ -170,7 +175,7 @@ def _refuse_shared_memory(written: dict[str, Tensor]) -> None:
             ranges[name] = (start := tensor.data_ptr()), start + span(tensor.shape, tensor.stride()) * tensor.itemsize
     for (first, (start, end)), (second, (other_start, other_end)) in combinations(ranges.items(), 2):
         if start < other_end and other_start < end:
-            raise ValueError(f"{first} and {second} overlap in memory, and both are written")
+            raise ValueError(f"{first} and {second} overlap or interleave in memory, and both are written")
 
 
 @lru_cache(REMEMBERED_SHAPES)

@@ -114,7 +114,8 @@ def _output_strides(sizes: Sequence[int], itemsize: int, pad: bool) -> tuple[int
     strides, stride = [], 1
     for size in reversed(sizes):
         strides.append(stride)
-        stride *= (torch.sym_max(size, 1) + unit - 1) // unit * unit
+        least = max(size, 1) if isinstance(size, int) else torch.sym_max(size, 1)  # dynamo refuses that on ints
+        stride *= (least + unit - 1) // unit * unit
         unit = 1
     return tuple(reversed(strides))
 

@@ -89,7 +89,8 @@ def _unpadded(stored: Sequence[Tensor], shape: Sequence[int], recipe: Recipe, gr
 def _quantize_shards(x: Any, recipe: Recipe, floor: float, offsets: Any) -> Quantized:
     own = shards.local_recipe(x, recipe)
     x = shards.without_partial_sums(x)
-    local, groups, maxima = x.to_local(), _count(offsets), list[Tensor]()
+    local, groups = x.to_local(), _count(offsets)
+    maxima: list[Tensor] = []
     if offsets is not None:
         offsets = (offsets.full_tensor() if is_dtensor(offsets) else offsets) - shards.first_row(x)
     if any(shards.spanned(x, recipe, transposed) for transposed in recipe.measured_layouts):

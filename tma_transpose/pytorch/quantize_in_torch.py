@@ -28,7 +28,7 @@ def quantize_in_torch(
         scaled = blocks.scaled(x, factor).clamp(-largest, largest)
         results.append((scaled.mT if transposed else scaled).to(getattr(torch, recipe.dtype)).contiguous())
         results.append(_laid_out(scale, recipe, recipe.stored_scale_shape(shape, transposed, groups)))
-    return results
+    return [result.flatten().view(result.shape) for result in results]  # row-major along axes of size 1 too
 
 
 class _Blocks:

@@ -31,6 +31,19 @@ def without_partial_sums(x: Any) -> Any:
     return x.redistribute(placements=[Replicate() if place.is_partial() else place for place in x.placements])
 
 
+def local_part(scale: Any, x: Any) -> Any:
+    """What this rank's shard of x needs of a tensor that broadcasts to x."""
+    from torch.distributed.tensor import DTensor, Replicate
+
+    if not isinstance(scale, DTensor):
+        if scale.numel() == 1:
+            return scale
+        scale = DTensor.from_local(scale, x.device_mesh, [Replicate()] * len(x.placements), run_check=False)
+    scale = scale[(None,) * (x.dim() - scale.dim())]
+    places = [Replicate() if one.is_replicate() or scale.shape[one.dim] == 1 else one for one in x.placements]
+    return scale.redistribute(placements=places).to_local()
+
+
 def local_recipe(x: Any, recipe: Recipe) -> Recipe:
     """Raises unless the shards' results, side by side, are the whole tensor's."""
     from torch.distributed.tensor import Shard
@@ -39,7 +52,7 @@ def local_recipe(x: Any, recipe: Recipe) -> Recipe:
         if not (type(place) is Shard or place.is_replicate() or place.is_partial()):
             raise ValueError(f"x has the placement {place!r}. Redistribute it to Shard or Replicate first.")
     for axis, name in ((ROWS, "rows"), (COLUMNS, "columns")):
-        extent = max(recipe.extents[(axis == COLUMNS) != transposed] for transposed in recipe.transposed)
+        extent = max(recipe.extents[int((axis == COLUMNS) != transposed)] for transposed in recipe.transposed)
         sizes = [x.shape[axis]]
         for ranks in (x.device_mesh.size(dim) for dim in cutting(x, axis)):
             if recipe.swizzle:
