@@ -11,7 +11,7 @@ from tma_transpose.pytorch import cast, permute, portable, quantize
 from tma_transpose.runtime import launch
 from tma_transpose.runtime.launch import Launcher
 
-pytest.register_assert_rewrite("support", "cases", "quantizing")
+pytest.register_assert_rewrite("support", "cases", "functions", "quantizing")
 HAS_NVFUSER = why_no_nvfuser() is None
 collect_ignore = [] if HAS_NVFUSER else ["nvfuser"]
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)

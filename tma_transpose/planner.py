@@ -36,9 +36,11 @@ def make_plan(problem: Problem, gpu: Gpu, params: TransposeParams | None = None)
 
 def _parameter_bytes(plan: Plan) -> int:
     """An upper bound: each tensor map may need 64 bytes of padding, and the first scalar 8."""
-    tensor = 8 + 2 * len(plan.problem.sizes) * (8 if plan.kernel.wide_indices else 4)
+    stages = [stage for operand in plan.problem.operands for stage in operand.stages]
+    numbers = 2 * len(plan.problem.sizes) * len(plan.problem.operands) + sum(3 + 5 * len(s.digits) for s in stages)
+    tensors = 8 * len(plan.problem.operands) + numbers * (8 if plan.kernel.wide_indices else 4)
     maps = sum(tensor_map is not None for tensor_map in plan.tensor_maps)
     scalars = 0
     for scalar in plan.problem.scalars:
         scalars = round_up(scalars, ITEMSIZES[scalar.dtype]) + ITEMSIZES[scalar.dtype]
-    return len(plan.problem.operands) * tensor + maps * (128 + 64) + 8 + scalars
+    return tensors + maps * (128 + 64) + 8 + scalars

@@ -16,7 +16,8 @@ from tma_transpose.ir.analysis import Analysis, Result
 from tma_transpose.ir.expressions import Expressions, TensorInfo
 from tma_transpose.ir.operations import OPERATIONS, result_dtype
 from tma_transpose.ir.problem import dense_strides
-from tma_transpose.pytorch.pointwise import SPELLINGS
+from tma_transpose.pytorch.fusing.pointwise import SPELLINGS
+from tma_transpose.pytorch.fusing.translation import POINTWISE
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import dtype_name, info_of, signature
 from tma_transpose.targets import analyze_target
@@ -42,6 +43,8 @@ EXACT = {
     **binary("add sub mul div fmod remainder maximum minimum fmax fmin gcd eq ne lt le gt ge"),
     **binary("bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift"),
     **binary("logical_and logical_or logical_xor"),
+    "conj": lambda x: x.conj_physical(),
+    "swapped parts": lambda x: torch.complex(x.clone().imag, x.clone().real),
     "x << y": lambda x, y: x << y,
     "x >> y": lambda x, y: x >> y,
     "x << 3": lambda x: x << 3,
@@ -68,7 +71,7 @@ EXACT = {
     "truncating div": lambda x, y: torch.div(x, y, rounding_mode="trunc"),
 }
 CLOSE = {
-    **unary("reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh"),
+    **unary("sgn reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh"),
     **unary("asin acos atan asinh acosh atanh erf erfc erfinv lgamma sigmoid"),
     **unary("silu gelu elu selu softplus mish hardsigmoid hardswish leaky_relu", F),
     **binary("atan2 pow floor_divide"),
@@ -216,8 +219,7 @@ ONLY_IN_THE_TABLE = {
     "clamp": torch.clamp,
     "nextafter": torch.nextafter,
     "erfcinv": lambda x: torch.special.ndtri(x.double() / 2).div(-(2**0.5)).add(0.0).to(x.dtype),
-    "complex": torch.complex,
-    **{name: getattr(torch, name) for name in ("isfinite", "isreal", "real", "imag")},
+    **{name: getattr(torch, name) for name in ("isfinite", "isreal")},
 }
 
 
@@ -249,8 +251,8 @@ def test_the_cases_reach_every_operation_and_every_spelling(monkeypatch):
         return lambda *args, **kwargs: (reached.add(f"aten.{name}"), spelling(*args, **kwargs))[1]
 
     for name, spelling in SPELLINGS.items():
-        monkeypatch.setitem(SPELLINGS, name, noting(name, spelling))
-    for dtype in (torch.int32, torch.float32, torch.bfloat16):
+        monkeypatch.setitem(POINTWISE, name, noting(name, spelling))
+    for dtype in (torch.int32, torch.float32, torch.bfloat16, torch.complex64):
         inputs = [torch.ones(8, 8, dtype=dtype) for _ in range(4)]
         for name in eager_results(inputs):
             problem = analyze_target(lambda *xs, n=name: T(CASES[n](*arguments_of(n, xs))), inputs)[0].problem

@@ -82,9 +82,6 @@ def test_tune_finds_parameters_that_fuse_takes(block, launches):
     ("function", "cause"),
     [
         (lambda x, cell: tt.quantize(x, "row").scale * 2, "can only end a fused function"),
-        (lambda x, cell: [tt.quantize(x, "row").scale, tt.quantize(-x, "row").scale], "more than once"),
-        (lambda x, cell: [tt.quantize(x, "row").scale, x[:4] + 1], "differ in size"),
-        (lambda x, cell: tt.quantize(T(x.view(6, 8, 64), (1, 0, 2)).view(48, 64), "row").scale, "lie apart in memory"),
         (lambda x, cell: tt.quantize(x, "row", offsets=x[0, :2].int().clamp(48, 48)).scale_t, "computes the offsets"),
         (lambda x, cell: tt.cast_transpose(x, FP8, amax=cell)[1].float() * cell, "holds its amax"),
         (lambda x, cell: (tt.cast_transpose(x, FP8, amax=cell), x.T)[1], "returns nothing that it computes"),
@@ -95,3 +92,39 @@ def test_what_one_kernel_cannot_do_is_named_and_still_right(function, cause, dev
     with pytest.warns(UserWarning, match=cause):
         found = tt.fuse(function)(x, cells[0])
     torch.testing.assert_close((found, cells[0]), (function(x, cells[1]), cells[1]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"),
+    [
+        (lambda x, ends: [tt.quantize(x, (1, 128)).scale, tt.quantize(-x, (1, 128)).scale], 2),
+        (lambda x, ends: [tt.quantize(x, (1, 128)).scale, x[:4] + 1], 2),
+        (lambda x, ends: [tt.quantize(x * 2, (1, 128)).scale, T(x * 2)], 1),
+        (lambda x, ends: [tt.quantize(T(x.view(6, 8, 64), (1, 0, 2)).view(48, 64), (1, 128)).scale], 1),
+        (lambda x, ends: [tt.quantize(x, "row", offsets=ends[1:]).scale_t], 3),
+    ],
+)
+def test_other_sizes_and_layouts_take_as_few_kernels_as_they_can(function, kernels, device, launches):
+    inputs = torch.randn(48, 64, device=device), torch.tensor([0, 9, 48], dtype=torch.int32, device=device)
+    found = tt.fuse(function, strict=True)(*inputs)
+    assert len(launches) == kernels
+    torch.testing.assert_close(found, function(*inputs), rtol=0, atol=0)
+
+
+def test_a_cell_that_another_argument_shares_is_raised_in_eagers_order(device):
+    def function(x, cell, scale):
+        return tt.cast_transpose(x, torch.float16, amax=cell)[0], x * scale
+
+    x, cells = torch.randn(48, 64, device=device), torch.ones(2, 1, device=device)
+    with pytest.warns(UserWarning, match="lies in another of its tensors"):
+        found = tt.fuse(function)(x, cells[0], cells[0])
+    torch.testing.assert_close(found, function(x, cells[1], cells[1]), rtol=0, atol=0)
+
+
+def test_autograd_learns_that_a_cell_has_changed(device, launches):
+    cell, weight = torch.ones(1, device=device), torch.ones(1, device=device, requires_grad=True)
+    product = weight * cell
+    tt.fuse(lambda x: tt.cast_transpose(x, FP8, amax=cell), strict=True)(torch.full((48, 64), 4.0, device=device))
+    assert cell.item() == 4 and len(launches) == 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.backward()

@@ -7,6 +7,7 @@ import torch
 from support import ROOT
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
 from tma_transpose.runtime import torch_private as private
 
@@ -21,7 +22,7 @@ class Noting(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-class NotingOps(private.TorchDispatchMode):
+class NotingOps(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         self.last = op
         return op(*args, **(kwargs or {}))
@@ -73,14 +74,30 @@ def test_a_function_mode_is_listed_and_sees_no_grad():
     assert private.set_grad_enabled in mode.seen
 
 
-def test_fake_tensors_have_layouts_storages_and_ops():
+def test_a_hollow_tensor_has_a_layout_and_no_values():
+    layout = private.lazily_signed(torch.empty(9, 6, dtype=torch.complex64, device="meta")[1:5].T, True, True)
+    x = private.Hollow.like(layout, torch.device("cpu"))
+    assert (x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg(), x.is_cpu) == (
+        (6, 4),
+        (1, 6),
+        6,
+        *[True] * 3,
+    )
+    with pytest.raises(RuntimeError, match="has no values"):
+        x.clone()
     with private.FakeTensorMode():
-        x = torch.empty_strided((4, 6), (1, 4), device="cuda")
-        with NotingOps() as mode:
-            y = x.neg()
-    assert type(y) is private.FakeTensor and y.stride() == (1, 4) and y.is_cuda
-    assert private.storage_identity(x) == private.storage_identity(x.T) != private.storage_identity(y)
-    assert hasattr(mode.last, "overloadpacket")
+        assert torch.empty(2, device="cuda").is_cuda
+
+
+def test_a_mode_is_pushed_for_one_thread_and_can_be_passed_by():
+    x = torch.ones(2)
+    with private.dispatching_to(mode := NotingOps()):
+        view = x[1:]
+        with private.without_modes():
+            x.neg()
+        assert private.is_observed() and not is_in_torch_dispatch_mode()
+    assert mode.last is torch.ops.aten.slice.Tensor and not private.is_observed()
+    assert private.base_of(view) is private.base_of(x) is x
     assert private.is_mutating(torch.ops.aten.neg_.default) and not private.is_mutating(torch.ops.aten.neg.default)
 
 

@@ -19,7 +19,7 @@ SUB_TILE_FIELDS = ("elements_per_chunk", "sub_tile_width", "lanes_along_free_sid
 
 
 def choose_params(problem: Problem, gpu: Gpu, given: TransposeParams | None = None) -> TransposeParams:
-    if not problem.inputs:
+    if not (problem.inputs or problem.scalars):
         raise Unsupported("it has no tensor inputs")
     params = TransposeParams() if given is None else given
     if not isinstance(params, TransposeParams):

@@ -73,7 +73,8 @@ def _tma_beats_registers(problem: Problem, gpu: Gpu) -> bool:
         return False
     params = TransposeParams(is_output_smem_transpose=modes[0], use_tma_load=True, use_tma_store=modes[0])
     tiled = arranged(problem, params)
-    plain = [o for o in tiled.operands if all(o.strides[-2:]) and not moves_by_tma(tiled, o, params, gpu)]
+    whole = [operand for operand in tiled.operands if all(operand.strides[-2:]) and operand.role != "mask"]
+    plain = [operand for operand in whole if not moves_by_tma(tiled, operand, params, gpu)]
     has_tma_loads = any(moves_by_tma(tiled, operand, params, gpu) for operand in tiled.inputs)
     if has_tma_loads and modes[0] == is_output_smem_transpose(problem):
         return True

@@ -61,7 +61,7 @@ class Operands:
 
 def choose_tiles(problem: Problem, gpu: Gpu, params: TransposeParams) -> TransposeParams:
     """`problem` is arranged: its last two axes are the swizzled side and the free side."""
-    whole = [operand for operand in problem.operands if all(operand.strides[-2:])]
+    whole = [operand for operand in problem.operands if all(operand.strides[-2:]) and operand.role != "mask"]
     free = [operand for operand in whole if not is_crossing(operand)] or whole
     staged = [operand for operand in whole if moves_by_tma(problem, operand, params, gpu)]
     crossing = [operand for operand in whole if is_crossing(operand)] or free

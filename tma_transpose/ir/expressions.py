@@ -1,6 +1,6 @@
-"""Builds a Problem from tensor expressions, by pushing every view down to the loads beneath it."""
+"""Builds a Problem from tensor expressions, by pushing every move down to the loads beneath it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import gcd, prod
 
@@ -8,7 +8,19 @@ from tma_transpose.errors import Unsupported
 from tma_transpose.ir import views
 from tma_transpose.ir.dtypes import ITEMSIZES
 from tma_transpose.ir.operations import operand_dtypes
-from tma_transpose.ir.problem import Operand, Problem, Program, Scalar, Step, copy_problem
+from tma_transpose.ir.problem import (
+    MAX_STEPS,
+    NO_TENSOR,
+    Operand,
+    Problem,
+    Program,
+    Role,
+    Scalar,
+    Step,
+    copy_problem,
+    dense_strides,
+)
+from tma_transpose.ir.stages import Chain, Digit, Stage, joined, reading, steps_of
 from tma_transpose.ir.views import Walk
 
 
@@ -31,9 +43,8 @@ class Value:
 @dataclass(frozen=True)
 class _Node:
     step: Step
-    walk: Walk | None = None  # of a load
+    chain: Chain = ()  # of a load: from the row-major order of the value's elements, to its tensor's memory
     alignment: int = 0  # of its tensor
-    start: int = 0  # elements into its tensor
     scalar: Scalar | None = None
 
 
@@ -44,9 +55,10 @@ class Expressions:
         self._nodes: list[_Node] = []
         self._numbers: dict[_Node, int] = {}
 
-    def load(self, position: int, tensor: TensorInfo) -> Value:
-        walk = views.walk_of(tensor.sizes, tensor.strides)
-        return Value(self._add(_Node(Step("load", tensor.dtype, (), position), walk, tensor.alignment)), tensor.sizes)
+    def load(self, position: int, tensor: TensorInfo, start: int = 0) -> Value:
+        """The tensor lies `start` elements into the argument, whose alignment it names."""
+        chain = (reading(tensor.sizes, tensor.strides, start),)
+        return Value(self._add(_Node(Step("load", tensor.dtype, (), position), chain, tensor.alignment)), tensor.sizes)
 
     def scalar(self, scalar: Scalar, is_cpu_tensor: bool = False) -> Value:
         return Value(self._add(_Node(Step("cpu_scalar" if is_cpu_tensor else "scalar", scalar.dtype), scalar=scalar)))
@@ -68,28 +80,44 @@ class Expressions:
         nodes = tuple(self.expand(source, shape).node for source in sources)
         return Value(self._add(_Node(Step(op, dtype, nodes))), shape)
 
+    def move(self, value: Value, stages: Sequence[Stage], shape: tuple[int, ...]) -> Value:
+        """The stages lead from the new value's row-major order to the old one's. What lies outside is undefined."""
+        copies: dict[int, int] = {}
+        for number in self._beneath(value.node):
+            node = self._nodes[number]
+            step = replace(node.step, sources=tuple(copies[source] for source in node.step.sources))
+            copies[number] = (
+                self._loaded(node, (*stages, *node.chain)) if node.chain else self._add(replace(node, step=step))
+            )
+        return Value(copies[value.node], shape)
+
+    def place(self, value: Value, stages: Sequence[Stage], around: Value) -> Value:
+        """As `move`, with `around` for what lies outside. Both have one dtype."""
+        *first, last = stages
+        nowhere = replace(last, digits=tuple(Digit(size, weight, 0) for size, weight, _ in last.digits), start=0)
+        mask = self._loaded(_Node(Step("load", "bool", (), NO_TENSOR), alignment=1), (*first, nowhere))
+        sources = mask, self.move(value, stages, around.shape).node, around.node
+        return Value(self._add(_Node(Step("where", self.dtype(value), sources))), around.shape)
+
     def permute(self, value: Value, dims: Sequence[int]) -> Value:
         if list(dims) == sorted(dims):
             return value
-        node = self._viewed(value.node, lambda walk: (views.permuted(walk, value.shape, dims), 0))
-        return Value(node, tuple(value.shape[dim] for dim in dims))
+        strides, shape = dense_strides(value.shape), tuple(value.shape[dim] for dim in dims)
+        return self.move(value, [reading(shape, [strides[dim] for dim in dims])], shape)
 
     def expand(self, value: Value, shape: tuple[int, ...]) -> Value:
         """As in PyTorch, missing axes are the leading ones."""
         if shape == value.shape:
             return value
         padded = (1,) * (len(shape) - len(value.shape)) + value.shape
-        return Value(self._viewed(value.node, lambda walk: (views.expanded(walk, padded, shape), 0)), shape)
-
-    def slice(self, value: Value, axis: int, kept: range) -> Value:
-        if len(kept) == value.shape[axis]:
-            return value
-        node = self._viewed(value.node, lambda walk: views.sliced(walk, value.shape, axis, kept))
-        return Value(node, (*value.shape[:axis], len(kept), *value.shape[axis + 1 :]))
+        strides = [stride * (size > 1) for size, stride in zip(padded, dense_strides(padded), strict=True)]
+        return self.move(value, [reading(shape, strides)], shape)
 
     def walks(self, *roots: int) -> list[Walk]:
-        """Of the loads beneath these nodes."""
-        return [walk for number in self._beneath(*roots) if (walk := self._nodes[number].walk) is not None]
+        """Of the loads beneath these nodes. Then come finer ones, which end a factor wherever a later stage wraps."""
+        chains = [chain for number in self._beneath(*roots) if (chain := self._nodes[number].chain)]
+        finer = (steps_of(chain) for chain in chains if len(chain) > 1)
+        return [views.walk_along(digits) for digits in (*(chain[0].digits for chain in chains), *finer)]
 
     def problem(self, outputs: Sequence[tuple[Value, TensorInfo]], measured: Sequence[Value] = ()) -> Problem:
         """After the outputs comes an amax for each value of `measured`."""
@@ -103,9 +131,9 @@ class Expressions:
         for value, tensor in outputs:
             node, walk = self._in_input_order(value.node, views.walk_of(tensor.sizes, tensor.strides))
             stores.append((node, tensor, walk))
-        sizes = views.common_sizes([*self.walks(*(node for node, _, _ in stores)), *(walk for _, _, walk in stores)])
+        sizes = views.common_sizes([walk for _, _, walk in stores], self.walks(*(node for node, _, _ in stores)))
         problem = self.over_axes(sizes, stores)
-        if problem.program.is_copy:
+        if problem.program.is_copy and problem.inputs and not problem.inputs[0].stages:
             return copy_problem(sizes, problem.operands[0].itemsize, *problem.operands)
         operands = (replace(o, role="amax") if o.is_output and o.position >= stored else o for o in problem.operands)
         return replace(problem, operands=tuple(operands)).simplified()
@@ -113,17 +141,12 @@ class Expressions:
     def over_axes(self, sizes: tuple[int, ...], stores: Sequence[tuple[int, TensorInfo, Walk]], *kept: int) -> Problem:
         """The nodes of `kept` are the program's last results, and have no output."""
         roots = [*(node for node, _, _ in stores), *kept]
-        if not self.walks(*roots):
-            raise Unsupported("it has no tensor inputs")
         operands, scalars, steps = [], [], []
         place = {number: index for index, number in enumerate(self._beneath(*roots))}
         for node in (self._nodes[number] for number in place):
             step = replace(node.step, sources=tuple(place[source] for source in node.step.sources))
-            if node.walk is not None:
-                strides, start = views.strides_over(node.walk, sizes), node.start * ITEMSIZES[step.dtype]
-                operands.append(
-                    Operand(False, int(step.detail), step.dtype, strides, gcd(node.alignment, start), start)
-                )
+            if node.chain:
+                operands.append(_input(node, sizes))
                 step = replace(step, detail=len(operands) - 1)
             elif node.scalar is not None:
                 scalars.append(node.scalar)
@@ -137,17 +160,29 @@ class Expressions:
 
     def _in_input_order(self, node: int, store: Walk) -> tuple[int, Walk]:
         """Visit an output in the memory order of its first whole input, so that outputs share their loads."""
-        sizes = views.common_sizes([*self.walks(node), store])
+        sizes = views.common_sizes([store], self.walks(node))
         whole = [
-            (self._nodes[number].step.detail, number, walk)
+            (load.step.detail, number, walk)
             for number in self._beneath(node)
-            if (walk := self._nodes[number].walk) and all(stride for _, stride in walk)
+            if (load := self._nodes[number]).chain and load.step.detail != NO_TENSOR
+            if views.fits(walk := views.walk_along(load.chain[0].digits), sizes) and all(stride for _, stride in walk)
         ]
-        strides = views.strides_over(min(whole)[2] if whole else store, sizes)
-        dims = sorted(range(len(sizes)), key=strides.__getitem__, reverse=True)
-        return self.permute(Value(node, sizes), dims).node, views.permuted(store, sizes, dims)
+        strides, stored = (views.strides_over(walk, sizes) for walk in (min(whole)[2] if whole else store, store))
+        dims = sorted(range(len(sizes)), key=lambda dim: -abs(strides[dim]))
+        store = views.walk_of([sizes[dim] for dim in dims], [stored[dim] for dim in dims])
+        return self.permute(Value(node, sizes), dims).node, store
+
+    def _loaded(self, node: _Node, stages: Sequence[Stage]) -> int:
+        chain = joined(stages)
+        if chain is None or (node.step.detail == NO_TENSOR and not chain[-1].is_partial):
+            return self.constant(chain is not None, node.step.dtype).node
+        return self._add(replace(node, chain=chain))
 
     def _add(self, node: _Node) -> int:
+        if node.step.op == "where" and (condition := self._nodes[node.step.sources[0]].step).op == "constant":
+            chosen = node.step.sources[1 if condition.number else 2]
+            if self._nodes[chosen].step.dtype == node.step.dtype:
+                return chosen
         if node not in self._numbers:
             self._numbers[node] = len(self._nodes)
             self._nodes.append(node)
@@ -162,13 +197,23 @@ class Expressions:
                 pending.append(missing[0])
             else:
                 done[pending.pop()] = None
+        if len(done) > MAX_STEPS:
+            raise Unsupported(
+                f"its moves repeat its arithmetic, to more than the {MAX_STEPS} steps that a kernel takes"
+            )
         return list(done)
 
-    def _viewed(self, root: int, view: Callable[[Walk], tuple[Walk, int]]) -> int:
-        copies: dict[int, int] = {}
-        for number in self._beneath(root):
-            node = self._nodes[number]
-            step = replace(node.step, sources=tuple(copies[source] for source in node.step.sources))
-            walk, skipped = (None, 0) if node.walk is None else view(node.walk)
-            copies[number] = self._add(replace(node, step=step, walk=walk, start=node.start + skipped))
-        return copies[root]
+
+def _input(node: _Node, sizes: tuple[int, ...]) -> Operand:
+    """Its first stage becomes its strides, unless that runs backwards or does not fit the axes."""
+    (first, *stages), position, dtype = node.chain, int(node.step.detail), node.step.dtype
+    walk = views.walk_along(first.digits)
+    if not views.fits(walk, sizes) or any(stride < 0 for _, stride in walk):
+        first, *stages = reading(sizes, dense_strides(sizes)), *node.chain
+    strides = views.strides_over(views.walk_along(first.digits), sizes)
+    if not stages:
+        start = first.start * ITEMSIZES[dtype]
+        return Operand(False, position, dtype, strides, gcd(node.alignment, start), start)
+    stages[0] = replace(stages[0], origin=stages[0].origin - first.start)
+    role: Role = "mask" if position == NO_TENSOR else "values"
+    return Operand(False, position, dtype, strides, node.alignment, role=role, stages=tuple(stages))

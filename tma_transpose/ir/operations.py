@@ -103,6 +103,7 @@ OPERATIONS = {
     # Parts of a complex number
     "real": _op(1, 0, ORDERED, "{0}", "real", complex="{0}.re"),
     "imag": _op(1, 0, "complex", "{0}.im", "real"),
+    "conj": _op(1, 1, "complex", "complexOf({0}.re, negated({0}.im))"),
     "complex": _op(2, 0, FLOATS, "complexOf({0}, {1})", "complex"),
 }
 

@@ -9,13 +9,16 @@ from tma_transpose.ir.dtypes import CARRIERS, ITEMSIZES
 from tma_transpose.ir.integers import ceil_div
 from tma_transpose.ir.operations import OPERATIONS
 from tma_transpose.ir.recipes import Recipe
+from tma_transpose.ir.stages import Chain, Digit, Stage, run_step, steps_of
 
 MAX_ALIGNMENT = 16  # bytes; no access asks for more
 MAX_OPERANDS = 128  # with a tensor map each, their parameters stay inside the 32,764 bytes that a kernel may take
 MAX_OPERATIONS = 4096
+MAX_STEPS = 16 * MAX_OPERATIONS  # an operation is a few steps, and each different move of its result repeats them
+NO_TENSOR = -1  # the position of a mask
 # The program loads and stores "values". An "amax" is one float32, raised to the largest of a result that is not stored.
-# The rest belong to a Recipe.
-Role = Literal["values", "amax", "data", "scales", "maxima", "offsets"]
+# A "mask" has no memory: it loads whether its stages lead inside. The rest belong to a Recipe.
+Role = Literal["values", "mask", "amax", "data", "scales", "maxima", "offsets"]
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,11 @@ class Operand:
     offset: int = 0  # bytes from the start of its tensor, for a slice
     role: Role = "values"
     sizes: tuple[int, ...] | None = None  # where it lies over axes of its own, as many as the problem's
+    stages: Chain = ()  # of an input whose strides lead to a position, and these from there to its memory
 
     @property
     def name(self) -> str:
-        return f"{'output' if self.is_output else 'input'} {self.position}"
+        return "a mask" if self.role == "mask" else f"{'output' if self.is_output else 'input'} {self.position}"
 
     @property
     def itemsize(self) -> int:
@@ -42,11 +46,19 @@ class Operand:
     @property
     def is_tiled(self) -> bool:
         """A bias or a scale is not."""
-        return all(self.strides)
+        return all(self.strides) and self.role != "mask"
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """How far apart in memory most neighbours along each axis lie."""
+        if not self.stages:
+            return self.strides
+        found = steps_of((Stage(tuple(Digit(1, 1, stride) for stride in self.strides)), *self.stages))
+        return tuple(abs(digit.stride) or stride for digit, stride in zip(found, self.strides, strict=True))
 
     @property
     def axes_inside_out(self) -> list[int]:
-        return sorted((axis for axis, stride in enumerate(self.strides) if stride), key=self.strides.__getitem__)
+        return sorted((axis for axis, stride in enumerate(self.strides) if stride), key=self.steps.__getitem__)
 
     @property
     def inner_axis(self) -> int | None:
@@ -115,7 +127,22 @@ class Problem:
         return operand.sizes or self.sizes
 
     def span_of(self, operand: Operand) -> int:
-        return span(self.sizes_of(operand), operand.strides)
+        return operand.stages[-1].reach.stop if operand.stages else span(self.sizes_of(operand), operand.strides)
+
+    def vector_of(self, operand: Operand, axis: int, wanted: int) -> int:
+        """How many of `wanted` elements along `axis` one access can take. Negative if they lie backwards."""
+        if not operand.stages:
+            return gcd(wanted, operand.widest_vector(axis))
+        is_mask, length = operand.role == "mask", gcd(wanted, self.sizes[axis], MAX_ALIGNMENT)
+        others = [pair for other, pair in enumerate(zip(self.sizes, operand.strides, strict=True)) if other != axis]
+        while length > 1:
+            step, unit = run_step(operand.stages, others, operand.strides[axis], length) or (None, 0)
+            if is_mask and step is not None:
+                return length
+            if step in (1, -1) and gcd(operand.alignment, unit * operand.itemsize) % (length * operand.itemsize) == 0:
+                return length * step
+            length //= 2
+        return 1
 
     @property
     def inputs(self) -> list[Operand]:
@@ -133,12 +160,15 @@ class Problem:
             * o.itemsize
             * (1 if o.is_output else reads)
             for o in self.operands
+            if o.role != "mask"
         )
 
     @property
     def needs_wide_indices(self) -> bool:
         """The threshold leaves a bit for the offsets of a partial tile, which pass the end."""
-        return any(self.span_of(operand) >= 2**30 for operand in self.operands)
+        spans = [span(self.sizes_of(operand), operand.strides) for operand in self.operands]
+        ends = (max(stage.reach.stop, abs(stage.origin)) for operand in self.operands for stage in operand.stages)
+        return max([*spans, *ends]) >= 2**30
 
     def count_tiles(self, tile: Sequence[int]) -> int:
         """`tile` spans the last axes, and is 1 along those before."""
@@ -159,11 +189,13 @@ class Problem:
     def simplified(self) -> "Problem":
         """Axes in the first output's order, with none of size 1, merged wherever every operand allows it."""
         axes: list[tuple[int, int, int]] = []
+        layouts = [strides for o in self.operands if o.role != "mask" for strides in (o.strides, o.steps)]
+        layouts += (o.strides for o in self.operands if o.role == "mask")
         for axis in self.outputs[0].axes_inside_out:
             size = self.sizes[axis]
             if size == 1:
                 continue
-            if axes and all(o.strides[axis] == o.strides[axes[0][0]] * axes[0][1] for o in self.operands):
+            if axes and all(strides[axis] == strides[axes[0][0]] * axes[0][1] for strides in layouts):
                 axes[0] = (axes[0][0], axes[0][1] * size, 1)
             else:
                 axes.insert(0, (axis, size, 1))

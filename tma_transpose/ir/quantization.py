@@ -22,12 +22,11 @@ def analyze_quantize(
     others: Sequence[tuple[Value, TensorInfo]] = (),
 ) -> Analysis:
     """Positions are among the call's inputs. `others` are stored as they are, and come first among the results."""
-    *batch, rows, columns = value.shape
     if any(prod(other.shape) != prod(value.shape) for other, _ in others):
         raise Unsupported("its other outputs differ in size from what it quantizes, so one loop cannot write them all")
     stores = [(other.node, tensor, views.walk_of(tensor.sizes, tensor.strides)) for other, tensor in others]
-    walks = [*expressions.walks(value.node, *(node for node, _, _ in stores)), *(walk for _, _, walk in stores)]
-    sizes = views.matrix_sizes(walks, prod(batch), rows, columns)
+    loads = expressions.walks(value.node, *(node for node, _, _ in stores))
+    sizes = views.matrix_sizes([walk for _, _, walk in stores], loads, value.shape)
     problem = expressions.over_axes(sizes, stores, value.node)
     inputs, outputs = problem.inputs, problem.outputs
     groups = None if offsets is None else offsets[1].sizes[0]

@@ -1,92 +1,76 @@
-"""Permutes, broadcasts, reshapes and slices as relabellings of strides.
+"""The axes that several tensors have in common.
 
 A walk lists the (size, stride) factors, outermost first, that visit a tensor's memory in the
 row-major order of some value's elements. A reshape keeps that order, so it leaves the walk alone.
+A cut is a count of elements after which one of its factors ends.
 """
 
 from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, pairwise
-from math import prod
+from itertools import accumulate, pairwise
 from operator import mul
 
 from tma_transpose.errors import Unsupported
+from tma_transpose.ir.stages import Digit, reading
 
-Factor = tuple[int, int]
-Walk = tuple[Factor, ...]
+Walk = tuple[tuple[int, int], ...]
 
 NOT_A_RELABELLING = "a reshape cuts across axes that are not contiguous, so it does more than relabel strides"
 
 
 def walk_of(sizes: Sequence[int], strides: Sequence[int]) -> Walk:
-    return _merged(zip(sizes, strides, strict=True))
+    return walk_along(reading(sizes, strides).digits)
 
 
-def permuted(walk: Walk, shape: Sequence[int], dims: Sequence[int]) -> Walk:
-    axes = _by_axis(walk, shape)
-    return _merged(chain.from_iterable(axes[dim] for dim in dims))
+def walk_along(digits: Iterable[Digit]) -> Walk:
+    return tuple((digit.size, digit.stride) for digit in digits if digit.size > 1)
 
 
-def expanded(walk: Walk, shape: Sequence[int], wider: Sequence[int]) -> Walk:
-    axes = zip(_by_axis(walk, shape), wider, strict=True)
-    return _merged(chain.from_iterable(factors or [(size, 0)] for factors, size in axes))
+def cuts_of(sizes: Sequence[int]) -> set[int]:
+    return {1, *accumulate(reversed(sizes), mul)}
 
 
-def sliced(walk: Walk, shape: Sequence[int], axis: int, kept: range) -> tuple[Walk, int]:
-    """The new walk, and how many elements further on it starts. Only an axis's outermost factor can be cut."""
-    axes = _by_axis(walk, shape)
-    (_, stride), *inner = axes[axis]
-    unit = prod(size for size, _ in inner)
-    if unit > 1 and (kept.start % unit or len(kept) % unit or kept.step > 1):
-        raise Unsupported("a slice cuts across axes that a reshape has joined")
-    axes[axis][0] = len(kept) // unit, stride * kept.step
-    return _merged(chain.from_iterable(axes)), kept.start // unit * stride
+def fits(walk: Walk, sizes: Sequence[int]) -> bool:
+    """Whether it has one stride along each of these axes."""
+    return _cuts(walk) <= cuts_of(sizes)
 
 
-def matrix_sizes(walks: Sequence[Walk], matrices: int, rows: int, columns: int) -> tuple[int, ...]:
-    """One or more batch axes, then those two, along each of which every walk has a plain stride."""
-    split = [_by_axis(walk, (matrices, rows, columns)) for walk in walks]
-    if any(len(factors) > 1 for _, *matrix in split for factors in matrix):
-        raise Unsupported("the rows or the columns that it quantizes are joined from axes that lie apart in memory")
-    return *(common_sizes(tuple(batch) for batch, _, _ in split) or (1,)), rows, columns
+def common_sizes(needed: Iterable[Walk], wanted: Iterable[Walk]) -> tuple[int, ...]:
+    """The fewest axes that fit these equally long walks: all that are needed, and then as many as can be."""
+    cuts = {1}.union(*map(_cuts, needed))
+    if not _nest(cuts):
+        raise Unsupported(f"its outputs share no common axes: their shapes differ, or {NOT_A_RELABELLING}")
+    for cut in (cut for walk in wanted for cut in sorted(_cuts(walk))):
+        if _nest(cuts | {cut}):
+            cuts.add(cut)
+    return tuple(outer // inner for outer, inner in pairwise(sorted(cuts, reverse=True)))
 
 
-def common_sizes(walks: Iterable[Walk]) -> tuple[int, ...]:
-    """The fewest axes along which each of these equally long walks has plain strides."""
-    cuts = {1}.union(*(accumulate((size for size, _ in reversed(walk)), mul) for walk in walks))
-    steps = list(pairwise(sorted(cuts, reverse=True)))
-    if any(outer % inner for outer, inner in steps):
-        raise Unsupported(f"its tensors share no common axes: their shapes differ, or {NOT_A_RELABELLING}")
-    return tuple(outer // inner for outer, inner in steps)
+def matrix_sizes(needed: Sequence[Walk], wanted: Sequence[Walk], shape: Sequence[int]) -> tuple[int, ...]:
+    """One or more batch axes, then the last two of `shape`."""
+    rows, columns = shape[-2:]
+    matrix, whole = rows * columns, max(cuts_of(shape))
+    own = (((whole // matrix, 0), (rows, 0), (columns, 0)), *needed)
+    cuts = sorted({matrix, *(cut for cut in cuts_of(common_sizes(own, wanted)) if cut > matrix)}, reverse=True)
+    sizes = *([outer // inner for outer, inner in pairwise(cuts)] or [1]), rows, columns
+    if not all(fits(walk, sizes) for walk in needed):
+        raise Unsupported("an output has no plain strides along the rows and the columns that it quantizes")
+    return sizes
 
 
 def strides_over(walk: Walk, sizes: Sequence[int]) -> tuple[int, ...]:
-    """0 along an axis of size 1."""
-    return tuple(stride for ((_, stride),) in (factors or [(1, 0)] for factors in _by_axis(walk, sizes)))
+    """Of a walk that fits. 0 along an axis of size 1."""
+    strides, remaining = [0] * len(sizes), list(walk)
+    for axis in reversed(range(len(sizes))):
+        if sizes[axis] > 1:
+            size, strides[axis] = remaining.pop()
+            if size > sizes[axis]:
+                remaining.append((size // sizes[axis], strides[axis] * sizes[axis]))
+    return tuple(strides)
 
 
-def _by_axis(walk: Walk, shape: Sequence[int]) -> list[list[Factor]]:
-    remaining = list(walk)
-    axes: list[list[Factor]] = []
-    for wanted in reversed(shape):
-        axes.insert(0, [])
-        while wanted > 1:
-            size, stride = remaining.pop()
-            taken = min(size, wanted)
-            if size % taken or wanted % taken:
-                raise Unsupported(NOT_A_RELABELLING)
-            if size > taken:
-                remaining.append((size // taken, stride * taken))
-            axes[0].insert(0, (taken, stride))
-            wanted //= taken
-    return axes
+def _cuts(walk: Walk) -> set[int]:
+    return cuts_of([size for size, _ in walk])
 
 
-def _merged(factors: Iterable[Factor]) -> Walk:
-    merged: list[Factor] = []
-    for size, stride in factors:
-        if size == 1:
-            continue
-        if merged and merged[-1][1] == size * stride:
-            size *= merged.pop()[0]
-        merged.append((size, stride))
-    return tuple(merged)
+def _nest(cuts: set[int]) -> bool:
+    return not any(outer % inner for inner, outer in pairwise(sorted(cuts)))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tma_transpose.ir.dtypes import DTYPES
 from tma_transpose.ir.recipes import LARGEST
-from tma_transpose.kernels.move_source import move_argument, move_structs
+from tma_transpose.kernels.move_source import move_argument, move_structs, tensor_declaration
 from tma_transpose.kernels.program_source import program_argument, program_source, scalar_declarations, unconverted
 from tma_transpose.kernels.source import HEADERS, Parameter, Source, constants, policy_macros, struct
 from tma_transpose.planning.block_kernel import PLANE_BYTES, SECOND_VECTOR_OFFSET, SIDE, STAGE_PITCH, SUB, BlockKernel
@@ -38,7 +38,7 @@ def block_source(kernel: BlockKernel) -> Source:
     moves = {operand: move for operand, move in enumerate(kernel.moves) if move}
     scalars = [*scalar_declarations(program), "float amaxFloor", "long long rows", "long long columns"]
     parameters = {
-        **{Parameter("tensor", n, tuple(range(rank))): f"const Strided tensor{n}" for n in range(len(kernel.moves))},
+        **{Parameter("tensor", n, tuple(range(rank))): tensor_declaration(n, m) for n, m in enumerate(kernel.moves)},
         **{Parameter("scalar", n): text for n, text in enumerate(scalars)},
     }
     arguments = [

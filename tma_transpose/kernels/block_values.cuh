@@ -10,7 +10,7 @@ __device__ inline int subColumn() { return threadIdx.x % kSubs; }
 // A tile's rows may run past x's, into padding, or start and end with a group.
 template <class Move> struct Operand {
   using Base = Lines<Move>;
-  const Strided& tensor;
+  const Tensor<typename Move::Chain>& tensor;
 
   __device__ static Index rowOf(const Tile& tile, int line, int along) {
     return tile.origin[kSwizzled] + subRow() * kSub + (Base::kCrossing ? along : line);
@@ -20,9 +20,8 @@ template <class Move> struct Operand {
     return tile.origin[kFree] + subColumn() * kSub + (Base::kCrossing ? line : along);
   }
 
-  __device__ void* address(const Tile& tile, Index row, Index column) const {
-    Index offset = tensor.matrixAt(tile) + column * Base::columnStride(tensor) + row * Base::rowStride(tensor);
-    return (typename Move::Type*)tensor.data + offset;
+  __device__ Index position(const Tile& tile, Index row, Index column) const {
+    return tensor.matrixAt(tile) + column * Base::columnStride(tensor) + row * Base::rowStride(tensor);
   }
 };
 
@@ -37,8 +36,7 @@ template <class Move> struct Input : Operand<Move> {
     FOR_RANGE(line, 0, Base::kLines) FOR_RANGE(access, 0, Base::kAccesses) {
       Index row = this->rowOf(tile, line, access * Move::kVector);
       Index column = this->columnOf(tile, line, access * Move::kVector);
-      void* from = this->address(tile, min(row, lastRow), min(column, lastColumn));
-      held[line][access] = Base::Access::of(loadGlobal<typename Base::Word>(from));
+      held[line][access] = Base::load(this->tensor, this->position(tile, min(row, lastRow), min(column, lastColumn)));
     }
   }
 
@@ -57,8 +55,9 @@ template <class Move> struct Output : Operand<Move> {
     FOR_RANGE(line, 0, kSub) FOR_RANGE(access, 0, Base::kAccesses) {
       int along = access * Move::kVector;
       Index row = this->rowOf(filled, line, along), column = this->columnOf(filled, line, along);
+      auto* to = (typename Move::Type*)this->tensor.data + this->position(filled, row, column);
       if (row < filled.origin[kSwizzled] + filled.rows && column < filled.origin[kFree] + filled.columns)
-        storeGlobal(this->address(filled, row, column), Base::Access::packing(values[line] + along).word());
+        storeGlobal(to, Base::Access::packing(values[line] + along).word());
     }
   }
 };

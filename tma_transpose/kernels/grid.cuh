@@ -20,6 +20,9 @@ struct Strided {
   }
 };
 
+template <class Chain> struct Tensor : Strided { Chain chain; };
+template <> struct Tensor<NoStages> : Strided {};
+
 // `x` stands for blockIdx.x.
 __device__ inline Tile findTile(const Index* sizes, char* shared, unsigned x) {
   constexpr int order[] = GRID_ORDER, extents[] = TILE;
@@ -49,18 +52,32 @@ template <class Move> struct Lines {
   static constexpr int kRows = Move::kHasSwizzledAxis ? kWidth : 1, kColumns = Move::kHasFreeAxis ? kChunk : 1;
   static constexpr int kLines = kCrossing ? kColumns : kRows, kLength = kCrossing ? kRows : kColumns;
   static constexpr int kAccesses = kLength / Move::kVector;
+  static constexpr bool kHasStages = !kIsSame<typename Move::Chain, NoStages>;
+  static constexpr bool kIsDense = Move::kVector > 1 && !kHasStages;
 
   __device__ static Index rowStride(const Strided& tensor) {
-    return Move::kVector > 1 && kCrossing ? 1 : Move::kHasSwizzledAxis ? tensor.strides[kSwizzled] : 0;
+    return kIsDense && kCrossing ? 1 : Move::kHasSwizzledAxis ? tensor.strides[kSwizzled] : 0;
   }
 
   __device__ static Index columnStride(const Strided& tensor) {
-    return Move::kVector > 1 && !kCrossing ? 1 : Move::kHasFreeAxis ? tensor.strides[kFree] : 0;
+    return kIsDense && !kCrossing ? 1 : Move::kHasFreeAxis ? tensor.strides[kFree] : 0;
+  }
+
+  // What lies outside its stages loads as zeros.
+  __device__ static Access load(const Tensor<typename Move::Chain>& tensor, Index position) {
+    bool isInside = true;
+    if constexpr (kHasStages)
+      position = tensor.chain.follow(position, isInside) - Move::kIsBackwards * (Move::kVector - 1);
+    Access access = {};
+    if constexpr (Move::kIsMask) access.registers[0] = isInside;
+    else if (isInside) access = Access::of(loadGlobal<Word>((typename Move::Type*)tensor.data + position));
+    return access;
   }
 
   __device__ static auto at(const Access (&held)[kLines][kAccesses], int row, int column) {
     int line = (kCrossing ? column : row) % kLines, along = (kCrossing ? row : column) % kLength;
-    return held[line][along / Move::kVector][along % Move::kVector];
+    if (Move::kIsBackwards) along ^= Move::kVector - 1;
+    return held[line][along / Move::kVector][Move::kIsMask ? 0 : along % Move::kVector];
   }
 };
 

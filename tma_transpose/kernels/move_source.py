@@ -1,6 +1,7 @@
 """Moves -> the C++ structs that describe how each operand of a program travels."""
 
 from collections.abc import Iterator, Mapping
+from functools import reduce
 
 from tma_transpose.ir.dtypes import DTYPES
 from tma_transpose.ir.problem import Program
@@ -13,9 +14,10 @@ def move_structs(
     program: Program, moves: Mapping[int, Move], more: Mapping[int | None, Mapping[str, int]]
 ) -> Iterator[str]:
     """Both mappings are by operand. `more` has the constants that only one family of kernels knows."""
+    yield "#include <stages.cuh>"
     results = iter(program.results)
     for operand, move in moves.items():
-        types = {"Type": DTYPES[move.dtype].cuda}
+        types = {"Type": DTYPES[move.dtype].cuda, "Chain": _chain(move)}
         if move.is_output:
             types["Value"] = DTYPES[program.steps[unconverted(program, next(results))].dtype].cuda
         numbers = {
@@ -25,8 +27,19 @@ def move_structs(
             "Vector": move.vector,
             "HasSwizzledAxis": move.has_swizzled_axis,
             "HasFreeAxis": move.has_free_axis,
+            "IsMask": move.role == "mask",
+            "IsBackwards": move.is_backwards,
         }
         yield from struct(f"Move{operand}", move.name, types, {**numbers, **more.get(operand, {})})
+
+
+def _chain(move: Move) -> str:
+    stages = [f"Stage<{digits}, {int(is_partial)}>" for digits, is_partial in move.stages]
+    return reduce("Then<{}, {}>".format, stages) if stages else "NoStages"
+
+
+def tensor_declaration(operand: int, move: Move | None) -> str:
+    return f"const {f'Tensor<Move{operand}::Chain>' if move else 'Strided'} tensor{operand}"
 
 
 def move_argument(operand: int, move: Move) -> str:

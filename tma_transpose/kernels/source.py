@@ -54,7 +54,8 @@ def policy_macros(loads: str, stores: str = "normal", *, streams: bool) -> str:
 
 
 def constants(wide_indices: bool, numbers: Mapping[str, int], lists: Mapping[str, Sequence[int]]) -> Iterator[str]:
-    yield f"using Index = {'long long' if wide_indices else 'int'};"
+    index = "long long" if wide_indices else "int"
+    yield from (f"using Index = {index};", f"using Position = unsigned {index};")
     yield from (f"constexpr int k{name} = {int(value)};" for name, value in numbers.items())
     yield from (f"#define {name} {{{', '.join(map(str, values))}}}" for name, values in lists.items())
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tma_transpose.kernels.move_source import move_argument, move_structs
+from tma_transpose.kernels.move_source import move_argument, move_structs, tensor_declaration
 from tma_transpose.kernels.program_source import program_argument, program_source, scalar_declarations
 from tma_transpose.kernels.source import HEADERS, Parameter, Source, constants, policy_macros
 from tma_transpose.planning.tile_kernel import TileKernel
@@ -58,7 +58,7 @@ def _parameters(kernel: TileKernel) -> dict[Parameter, str]:
     axes, moves = tuple(range(kernel.batch_rank + 2)), list(enumerate(kernel.moves))
     return {
         **{Parameter("tensor_map", n): f"const __grid_constant__ TensorMap map{n}" for n, m in moves if m.by_tma},
-        **{Parameter("tensor", n, axes): f"const Strided tensor{n}" for n, _ in moves},
+        **{Parameter("tensor", n, axes): tensor_declaration(n, move) for n, move in moves},
         **{Parameter("scalar", n): text for n, text in enumerate(scalar_declarations(kernel.program))},
     }
 

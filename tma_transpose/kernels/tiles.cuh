@@ -22,16 +22,15 @@ template <class Move> struct Operand {
   static constexpr bool kCrossing = Move::kIsCrossing;
   static constexpr bool kIsInterleaved = kInterleaved && kCrossing;
 
-  const Strided& tensor;
+  const Tensor<typename Move::Chain>& tensor;
   const TensorMap* map;
 
-  __device__ char* inGlobal(const Tile& tile, SubTile sub, int line, int along) const {
+  __device__ Index inGlobal(const Tile& tile, SubTile sub, int line, int along) const {
     Index offset = tensor.matrixAt(tile);
     Index rowStride = Lines<Move>::rowStride(tensor), columnStride = Lines<Move>::columnStride(tensor);
     Index row = tile.origin[kSwizzled] + Index(sub.row), column = tile.origin[kFree] + Index(sub.column);
     offset += row * rowStride + column * columnStride;
-    offset += kCrossing ? line * columnStride + along * rowStride : line * rowStride + along * columnStride;
-    return (char*)((Type*)tensor.data + offset);
+    return offset + (kCrossing ? line * columnStride + along * rowStride : line * rowStride + along * columnStride);
   }
 
   // As TMA lays the tile out. A crossing one is cut into boxes, whose 16-byte pieces are swizzled by their line.
@@ -67,11 +66,10 @@ template <class Move> struct Input : Operand<Move> {
     SubTile sub = findSubTile(tile, step);
     if (!Move::kByTma && !sub.exists) return;
     FOR_RANGE(line, 0, Base::kLines) FOR_RANGE(access, 0, Base::kAccesses) {
-      typename Base::Word word;
       int along = access * Move::kVector;
-      if constexpr (Move::kByTma) word = loadShared<decltype(word)>(this->inShared(tile, sub, line, along));
-      else word = loadGlobal<decltype(word)>(this->inGlobal(tile, sub, line, along));
-      held[kIsAhead ? step : 0][line][access] = Base::Access::of(word);
+      auto& to = held[kIsAhead ? step : 0][line][access];
+      if constexpr (Move::kByTma) to = to.of(loadShared<typename Base::Word>(this->inShared(tile, sub, line, along)));
+      else to = Base::load(this->tensor, this->inGlobal(tile, sub, line, along));
     }
   }
 
@@ -103,7 +101,7 @@ template <class Move> struct Output : Operand<Move> {
       int along = access * Move::kVector;
       auto word = Base::Access::packing(values[line] + along).word();
       if constexpr (Move::kByTma) storeShared(this->inShared(tile, sub, line, along), word);
-      else storeGlobal(this->inGlobal(tile, sub, line, along), word);
+      else storeGlobal((typename Move::Type*)this->tensor.data + this->inGlobal(tile, sub, line, along), word);
     }
   }
 

@@ -10,6 +10,7 @@ from tma_transpose.errors import InputMismatch, Unsupported
 from tma_transpose.ir.analysis import Analysis, Result
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.problem import Problem, Scalar, dense_strides, overlaps_itself
+from tma_transpose.ir.views import NOT_A_RELABELLING
 from tma_transpose.nvfuser.formulas import evaluate
 from tma_transpose.nvfuser.graph import Graph, Input, Operation
 from tma_transpose.nvfuser.layouts import output_orders
@@ -35,6 +36,8 @@ def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
         values[operation.result] = _evaluate(expressions, operation, values, numbers)
 
     stored = [values[output.name] for output in graph.outputs]
+    if not all(expressions.walks(value.node) for value in stored):
+        raise Unsupported("an output depends on no tensor input")
     layouts = [dense_strides(v.shape, o) for v, o in zip(stored, output_orders(graph, arguments), strict=True)]
     results = []
     for output, value, layout in zip(graph.outputs, stored, layouts, strict=True):
@@ -43,6 +46,8 @@ def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
             tensor = _overwritten(arguments[output.overwrites], value, output.dtype)
         results.append(Result(tensor, output.overwrites, output.is_returned))
     problem = expressions.problem([(value, result.tensor) for value, result in zip(stored, results, strict=True)])
+    if any(operand.stages for operand in problem.operands):
+        raise Unsupported(NOT_A_RELABELLING)
     _refuse_views(problem, graph)
     # Stock nvFuser races on any reordering in place, so those are ours even when the innermost axis stays.
     in_place = [operand for operand in problem.outputs if results[operand.position].overwrites is not None]

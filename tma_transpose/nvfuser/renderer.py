@@ -37,7 +37,7 @@ def is_expressible(kernel: TileKernel) -> bool:
             return "float8_e8m0fnu" not in dtypes and kinds != {"complex", "bool"}
         return step.op in LEAVES or (step.op in CODES and not (step.op in WRONG_ON_INTEGERS and kinds == {"int"}))
 
-    if any(move.is_amax for move in kernel.moves):
+    if any(move.is_amax or move.stages for move in kernel.moves):
         return False
     steps = program.steps
     return len(steps) <= MAX_STEPS and all(step.dtype in NVFUSER_DTYPES and is_right(step) for step in steps)

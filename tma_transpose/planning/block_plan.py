@@ -25,7 +25,7 @@ def arranged_blocks(problem: Problem) -> tuple[Problem, tuple[Move | None, ...],
     if is_swapped := not is_grouped and _is_column_major(problem):
         problem, padded = problem.reordered([*batch, columns, rows]), padded[::-1]
     problem = replace(problem, scalars=(*problem.scalars, *(Scalar("int64", None, size) for size in padded)))
-    moves = tuple(_move(problem, o, is_grouped) if o.role == "values" else None for o in problem.operands)
+    moves = tuple(_move(problem, o, is_grouped) if o.role in ("values", "mask") else None for o in problem.operands)
     return problem, moves, _sides(problem, recipe, is_swapped, is_grouped)
 
 
@@ -72,9 +72,9 @@ def _move(problem: Problem, operand: Operand, is_grouped: bool) -> Move:
     """A vector lies inside the tensor whole or not at all, and a group may start at any row."""
     crossing = is_crossing(operand)
     axis = len(problem.sizes) - 1 - crossing
-    vector = 1 if crossing and is_grouped else gcd(SUB, operand.widest_vector(axis), problem.sizes[axis])
-    has_rows, has_columns = (stride != 0 or operand.is_output for stride in operand.strides[-2:])
-    return Move(operand.name, operand.dtype, operand.is_output, False, crossing, vector, has_rows, has_columns)
+    wanted = 1 if crossing and is_grouped else gcd(SUB, problem.sizes[axis])
+    move = Move.of(operand, problem.vector_of(operand, axis, wanted))
+    return replace(move, has_swizzled_axis=True, has_free_axis=True) if operand.is_output else move
 
 
 def _sides(problem: Problem, recipe: Recipe, is_swapped: bool, is_grouped: bool) -> tuple[Side, ...]:

@@ -17,6 +17,8 @@ def runs_obstacle(problem: Problem) -> str | None:
     if not problem.program.is_copy:
         return "it is not a plain copy of one tensor"
     for operand in problem.operands:
+        if operand.stages:
+            return f"{operand.name} has moves that come to more than strides"
         if not operand.is_tiled or min(operand.strides) != 1:
             return f"{operand.name} is broadcast or has no contiguous axis"
     return None

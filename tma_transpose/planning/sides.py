@@ -24,7 +24,7 @@ def layout_groups(problem: Problem) -> list[Group]:
     first = problem.outputs[0].axes_inside_out[0]
     if all(operand.inner_axis == first for operand in counted):
         # A matrix that is only broadcast over a batch still has to be transposed.
-        counted = [operand for operand in problem.operands if operand.strides[first]]
+        counted = [operand for operand in problem.operands if operand.strides[first] and operand.role != "mask"]
     groups = []
     for axis in sorted({operand.axes_inside_out[0] for operand in counted}):
         outputs = [operand.is_output for operand in counted if operand.inner_axis == axis]
@@ -61,7 +61,7 @@ def along_output(problem: Problem) -> Problem:
 
 def is_crossing(operand: Operand) -> bool:
     """Whether an operand of an arranged problem lies along the swizzled axis."""
-    swizzled, free = operand.strides[-2:]
+    swizzled, free = operand.steps[-2:]
     return swizzled != 0 and (free == 0 or swizzled < free)
 
 
@@ -73,6 +73,8 @@ def map_axes(operand: Operand) -> list[int]:
 
 def tma_obstacle(problem: Problem, operand: Operand, gpu: Gpu) -> str | None:
     """Why TMA cannot move an operand of an arranged problem, whatever the tile."""
+    if operand.stages:
+        return f"{operand.name}: its moves come to more than strides"
     if not operand.is_tiled:
         return f"{operand.name}: it is broadcast, and a TMA box would fill the repeats with zeros"
     narrowest = map_of(operand, problem.sizes, map_axes(operand), [max(VECTOR_BYTES // operand.itemsize, 1)])

@@ -88,11 +88,8 @@ def _can_interleave(problem: Problem, moves: tuple[Move, ...], chunk: int, gpu: 
 def _move(problem: Problem, operand: Operand, params: TransposeParams, gpu: Gpu) -> Move:
     crossing = is_crossing(operand)
     held = params.given()["sub_tile_width" if crossing else "elements_per_chunk"]
-    vector = gcd(held, operand.widest_vector(len(problem.sizes) - (2 if crossing else 1)))
-    by_tma = moves_by_tma(problem, operand, params, gpu)
-    swizzled, free = operand.strides[-2:]
-    axes, is_amax = (swizzled != 0, free != 0), operand.role == "amax"
-    return Move(operand.name, operand.dtype, operand.is_output, by_tma, crossing, vector, *axes, is_amax)
+    vector = problem.vector_of(operand, len(problem.sizes) - 1 - crossing, held)
+    return Move.of(operand, vector, by_tma=moves_by_tma(problem, operand, params, gpu))
 
 
 def _spanning_outputs(problem: Problem, moves: list[Move]) -> tuple[Move, ...]:
@@ -100,9 +97,9 @@ def _spanning_outputs(problem: Problem, moves: list[Move]) -> tuple[Move, ...]:
     loads: list[set[int]] = []
     for step in problem.program.steps:
         loads.append({int(step.detail)} if step.op == "load" else set().union(*(loads[s] for s in step.sources)))
-    for result, output in zip(problem.program.results, problem.outputs, strict=True):
+    for result in problem.program.results:
         if not loads[result]:
-            raise Unsupported(f"{output.name} depends on no tensor input")
+            continue
         first = min(loads[result])
         if not any(moves[load].has_swizzled_axis for load in loads[result]):
             moves[first] = replace(moves[first], has_swizzled_axis=True)

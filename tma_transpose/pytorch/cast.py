@@ -11,13 +11,13 @@ from torch import Tensor
 from tma_transpose.ir.analysis import Analysis, Result, amax_result
 from tma_transpose.ir.dtypes import DTYPES
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
-from tma_transpose.ir.problem import Scalar, dense_strides, span
+from tma_transpose.ir.problem import Scalar, dense_strides
 from tma_transpose.pytorch import shards
+from tma_transpose.pytorch.fusing.tracing import current_trace
 from tma_transpose.pytorch.permute import REMEMBERED_SHAPES, check_out, new_output, permute, refuse_overlap, transpose
 from tma_transpose.pytorch.portable import call_or_none, is_direct, is_dtensor
-from tma_transpose.pytorch.tracing import current_trace
 from tma_transpose.runtime.call import Call
-from tma_transpose.runtime.signature import Signature, dtype_name, info_of, is_lazy, signature
+from tma_transpose.runtime.signature import Signature, bytes_of, dtype_name, info_of, is_lazy, signature
 
 FLOATS = {getattr(torch, name) for name, dtype in DTYPES.items() if dtype.kind == "float"}
 
@@ -172,9 +172,9 @@ def _refuse_shared_memory(written: dict[str, Tensor]) -> None:
         if is_lazy(tensor):
             raise ValueError(f"{name} is a lazily negated view. Pass a plain tensor.")
         if tensor.numel() and not tensor.is_meta:
-            ranges[name] = (start := tensor.data_ptr()), start + span(tensor.shape, tensor.stride()) * tensor.itemsize
-    for (first, (start, end)), (second, (other_start, other_end)) in combinations(ranges.items(), 2):
-        if start < other_end and other_start < end:
+            ranges[name] = bytes_of(tensor)
+    for (first, one), (second, other) in combinations(ranges.items(), 2):
+        if one.start < other.stop and other.start < one.stop:
             raise ValueError(f"{first} and {second} overlap or interleave in memory, and both are written")
 
 

@@ -1,11 +1,9 @@
-"""`fuse`: a function of permutes, reshapes, slices and pointwise torch ops, as one kernel."""
+"""`fuse`: a function of moves and pointwise torch ops, as one kernel."""
 
 import functools
 import sys
-import threading
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,50 +11,27 @@ from torch import Tensor
 
 from tma_transpose.errors import FaultWarning, InvalidParams, KernelFault, SetupError, Unsupported
 from tma_transpose.ir.analysis import Analysis
+from tma_transpose.planner import make_plan
+from tma_transpose.planning.gpu import H100
 from tma_transpose.planning.params import TransposeParams
-from tma_transpose.pytorch.nodes import root_of
+from tma_transpose.pytorch.fusing.execution import Execution, Launch, Prepare
+from tma_transpose.pytorch.fusing.gradients import Differentiable, differentiable_bases
+from tma_transpose.pytorch.fusing.tracing import Handle, NoKernels, Reference, Rejected, Step, Trace
 from tma_transpose.pytorch.portable import has_kernels
-from tma_transpose.pytorch.tracing import Memo, NoKernels, Trace
-from tma_transpose.pytorch.translation import Translation
 from tma_transpose.runtime.call import Call
-from tma_transpose.runtime.torch_private import is_observed, tree_flatten, tree_unflatten
+from tma_transpose.runtime.torch_private import function_modes, is_observed, tree_flatten, tree_unflatten
 
-REMEMBERED_TORCH_CALLS = 2048
+REMEMBERED_TORCH_CALLS = 8192
 REMEMBERED_ANALYSES = 256
 REFUSALS = (Unsupported, SetupError, KernelFault)
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """Where a call's results come from. Each is a view of a traced input, or of what the kernel writes."""
-
-    translation: Translation | None  # None when nothing is computed
-    sources: list[tuple[bool, int, Tensor | None]]  # is an input; which; the fake view to take of it, if any
-
-    def analyze(self) -> Analysis:
-        if self.translation is None:
-            raise Unsupported("its results are views of its inputs, and need no kernel")
-        return self.translation.analysis
-
-    def arguments(self, inputs: Sequence[Tensor]) -> list[Any]:
-        assert self.translation is not None
-        return [
-            _viewed(inputs[item[0]], *item[1:]) if isinstance(item, tuple) else item
-            for item in self.translation.arguments
-        ]
-
-
-def _viewed(base: Tensor, view: Tensor | None = None) -> Tensor:
-    if view is None:
-        return base
-    return base.as_strided(view.shape, view.stride(), base.storage_offset() + view.storage_offset())
 
 
 class Fused:
     def __init__(self, fn: Callable[..., Any], params: TransposeParams | None, strict: bool) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.params, self._strict = fn, params, strict
-        self._local = threading.local()  # a memo for each thread, since a fake mode has state
+        self._roots: dict[Any, Step] = {}
+        self._step_count = 0
         self._causes: set[str] = set()
         self._calls = functools.lru_cache(REMEMBERED_ANALYSES)(self._plan_call)
 
@@ -73,48 +48,92 @@ class Fused:
         if torch.compiler.is_compiling() or is_observed():
             return self.fn(*args, **kwargs)  # the outer tracer fuses it, or needs to see it
         try:
-            return self._run(args, kwargs)
+            return self._run(args, kwargs, has_kernels)
         except NoKernels:
-            pass
-        except REFUSALS as refusal:
-            if self._strict or isinstance(refusal, InvalidParams):
-                raise
-            if (cause := str(refusal)) not in self._causes:
-                self._causes.add(cause)
-                kind = FaultWarning if isinstance(refusal, KernelFault) else UserWarning
-                warnings.warn(f"{getattr(self.fn, '__name__', 'the function')} runs eagerly: {cause}", kind, 2)
-        return self.fn(*args, **kwargs)
+            refusal = self._verdict_of_a_gpu(args, kwargs) if self._strict else None
+        except REFUSALS as error:
+            refusal = error
+        is_final = self._strict or isinstance(refusal, InvalidParams)
+        if refusal is not None and is_final and not isinstance(refusal, Rejected):
+            raise refusal
+        result = self.fn(*args, **kwargs)
+        if refusal is not None and is_final:
+            raise refusal
+        if refusal is not None and (cause := str(refusal)) not in self._causes:
+            self._causes.add(cause)
+            kind = FaultWarning if isinstance(refusal, KernelFault) else UserWarning
+            warnings.warn(f"{getattr(self.fn, '__name__', 'the function')} runs eagerly: {cause}", kind, 2)
+        return result
 
-    def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        memo = getattr(self._local, "memo", None)
-        if memo is None or len(memo.results) > REMEMBERED_TORCH_CALLS:
-            memo = self._local.memo = Memo()
-        with Trace(memo, has_kernels) as trace:
-            result = self.fn(*args, **kwargs)
-        leaves, structure = ([result], None) if isinstance(result, Tensor) else tree_flatten(result)
-        fakes = _traced_results(memo, leaves)
-        if trace.has_gradients and any(root_of(memo.nodes, fake).name != "quantize" for fake in fakes):
-            raise Unsupported("an input requires a gradient, which a fused kernel does not record")
-        if (key := ("results", *map(id, fakes), *((id(cell), id(x)) for cell, x in trace.amaxes))) not in memo.results:
-            outcome = find_outcome(memo, fakes, trace.amaxes)
-            found = outcome.translation
-            memo.results[key] = outcome, found and self._calls(found.analysis, found.device)
-        outcome, call = memo.results[key]
-        if isinstance(call, REFUSALS):
-            raise type(call)(*call.args)
-        outputs = call(outcome.arguments(trace.inputs)) if call else []
-        real = {}
-        for fake, (is_input, place, view) in zip(fakes, outcome.sources, strict=True):
-            real[id(fake)] = _viewed((trace.inputs if is_input else outputs)[place], view)
-        leaves = [real.get(id(leaf), leaf) for leaf in leaves]
+    def _run(self, args: Sequence[Any], kwargs: dict[str, Any], takes_device: Callable[[torch.device], bool]) -> Any:
+        trace, leaves, structure, keys = self._trace(args, kwargs, takes_device)
+        if (found := trace.step.following.get(keys)) is None:
+            found = trace.step.following[keys] = self._finish(trace, keys, takes_device)
+        if isinstance(found, REFUSALS):
+            raise type(found)(*found.args)
+        if takes_device is not has_kernels:
+            return None
+        execution, differentiable = found
+        if differentiable is None:
+            results = execution.views(trace.inputs, execution(trace.inputs))
+        else:
+            with torch.enable_grad():  # type: ignore[no-untyped-call]
+                results = execution.views(trace.inputs, differentiable(trace.inputs))
+        real = dict(zip(keys, results, strict=True))
+        leaves = [real[trace.key(leaf)] if type(leaf) is Handle else leaf for leaf in leaves]
         return leaves[0] if structure is None else tree_unflatten(leaves, structure)
 
-    def _plan_call(self, analysis: Analysis, device: torch.device) -> Call | Exception:
+    def _trace(
+        self, args: Sequence[Any], kwargs: dict[str, Any], takes_device: Callable[[torch.device], bool]
+    ) -> tuple[Trace, list[Any], Any, tuple[int, ...]]:
+        if self._step_count > REMEMBERED_TORCH_CALLS:
+            self._roots, self._step_count = {}, 0
+        setting = takes_device, torch.is_grad_enabled(), torch.get_default_device() if function_modes() else None
+        with Trace(self._roots.get(setting) or self._roots.setdefault(setting, Step()), takes_device) as trace:
+            try:
+                result = self.fn(*args, **kwargs)
+            finally:
+                self._step_count += trace.new_steps
+        leaves, structure = ([result], None) if isinstance(result, Tensor) else tree_flatten(result)
+        return trace, leaves, structure, _result_keys(trace, leaves)
+
+    def _finish(self, trace: Trace, keys: Sequence[int], takes_device: Callable[[torch.device], bool]) -> Any:
         """A refusal is returned, so that it is remembered too."""
+        runs = takes_device is has_kernels
+        forward, backward = (self._preparing(params, runs) for params in (self.params, None))
         try:
-            return Call(analysis, device, self.params)
+            recording = trace.recording()
+            results = [recording.value(Reference(key)) for key in keys]
+            execution, bases = Execution(results, forward, recording.amaxes), differentiable_bases(results)
+            with torch.inference_mode(False):
+                gradients = (
+                    Differentiable(execution, bases, recording.inputs, takes_device, backward) if bases else None
+                )
         except REFUSALS as refusal:
             return type(refusal)(*refusal.args)
+        return execution, gradients
+
+    def _verdict_of_a_gpu(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Exception | None:
+        """So that `strict` means on a laptop what it will on the cluster."""
+        try:
+            self._run(args, kwargs, _any_device)
+        except NoKernels:
+            return None
+        except REFUSALS as refusal:
+            return refusal
+        return None
+
+    def _preparing(self, params: TransposeParams | None, runs: bool) -> Prepare:
+        def planned(analysis: Analysis, device: torch.device) -> Launch:
+            make_plan(analysis.problem, H100, params)
+            return _allocating(analysis, device)
+
+        return functools.partial(self._calls, params) if runs else planned
+
+    def _plan_call(self, params: TransposeParams | None, analysis: Analysis, device: torch.device) -> Call:
+        if not has_kernels(device):
+            raise NoKernels(f"a result is on {device}, which has no TMA kernels")
+        return Call(analysis, device, params)
 
 
 def fuse(fn: Callable[..., Any] | None = None, params: TransposeParams | None = None, strict: bool = False) -> Any:
@@ -129,34 +148,37 @@ def fuse(fn: Callable[..., Any] | None = None, params: TransposeParams | None = 
 
 
 def analyze_function(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Analysis, list[Any]]:
-    """The analysis, and the arguments of its kernel. The tensors may be on any device."""
-    memo = Memo()
-    with torch.no_grad(), Trace(memo, lambda device: True) as trace:
+    """The analysis of its largest kernel, and that kernel's arguments. The tensors may be on any device."""
+    with Trace(Step(), _any_device) as trace:
         result = fn(*inputs)
-    outcome = find_outcome(memo, _traced_results(memo, tree_flatten(result)[0]), trace.amaxes)
-    return outcome.analyze(), outcome.arguments(trace.inputs)
+    keys, recording, kernels = _result_keys(trace, tree_flatten(result)[0]), trace.recording(), []
+
+    def noting(analysis: Analysis, device: torch.device) -> Launch:
+        def launch(arguments: Sequence[Any]) -> Sequence[Tensor]:
+            kernels.append((analysis, list(arguments)))
+            return _allocating(analysis, device)(arguments)
+
+        return launch
+
+    with torch.no_grad():
+        Execution([recording.value(Reference(key)) for key in keys], noting, recording.amaxes)(trace.inputs)
+    if not kernels:
+        raise Unsupported("its results are views of its inputs, or constants, and need no kernel")
+    return max(kernels, key=lambda kernel: kernel[0].problem.moved_bytes)
 
 
-def find_outcome(memo: Memo, fakes: list[Tensor], amaxes: Sequence[tuple[Tensor, Tensor]]) -> Outcome:
-    """Results that share memory in eager mode share it here too."""
-    roots = [root_of(memo.nodes, fake) for fake in fakes]
-    in_order = sorted((root for root in roots if root.op is not None), key=lambda root: root.name == "quantize")
-    computed = {id(tensor): tensor for root in in_order for tensor in root.results}
-    if amaxes and not computed:
-        raise Unsupported("it takes an amax, and returns nothing that it computes")
-    sources = [
-        (
-            root.op is None,
-            list(computed).index(id(root.tensor)) if root.op else root.position,
-            None if root.tensor is fake else fake,
-        )
-        for fake, root in zip(fakes, roots, strict=True)
-    ]
-    return Outcome(Translation(memo.nodes, list(computed.values()), amaxes) if computed else None, sources)
+def _any_device(device: torch.device) -> bool:
+    return True
 
 
-def _traced_results(memo: Memo, leaves: list[Any]) -> list[Tensor]:
+def _allocating(analysis: Analysis, device: torch.device) -> Launch:
+    """Stands for a kernel that is not to run."""
+    tensors = [result.tensor for result in analysis.results if result.is_returned]
+    return lambda _: [torch.zeros((), dtype=getattr(torch, t.dtype), device=device).expand(t.sizes) for t in tensors]
+
+
+def _result_keys(trace: Trace, leaves: list[Any]) -> tuple[int, ...]:
     for leaf in leaves:
         if not isinstance(leaf, Tensor | int | float | str | None):
             raise Unsupported(f"it returns a {type(leaf).__name__}; return tensors, or tuples, lists or dicts of them")
-    return [leaf for leaf in leaves if id(leaf) in memo.nodes]
+    return tuple(dict.fromkeys(trace.key(leaf) for leaf in leaves if type(leaf) is Handle))

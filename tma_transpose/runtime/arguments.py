@@ -1,13 +1,14 @@
 """A kernel's arguments, packed once for a plan. A call changes only addresses and scalars."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from tma_transpose.ir.dtypes import DTYPES
-from tma_transpose.ir.integers import round_up
+from tma_transpose.ir.integers import ceil_div, round_up
+from tma_transpose.ir.stages import Stage
 from tma_transpose.kernels.source import Parameter
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.tensor_map import TensorMap
@@ -26,8 +27,9 @@ class Arguments:
 
     def __init__(self, plan: Plan, parameters: Sequence[Parameter]) -> None:
         problem, index = plan.problem, ctypes.c_int64 if plan.kernel.wide_indices else ctypes.c_int32
-        shape = index * (2 * len(problem.sizes))
-        slot = round_up(max(8 + ctypes.sizeof(shape), TENSOR_MAP_BYTES), TENSOR_MAP_BYTES)
+        staged = [[number for stage in operand.stages for number in _numbers(stage)] for operand in problem.operands]
+        longest = 8 + ctypes.sizeof(index) * (2 * len(problem.sizes) + max(map(len, staged)))
+        slot = round_up(max(longest, TENSOR_MAP_BYTES), TENSOR_MAP_BYTES)
         self._memory = ctypes.create_string_buffer(slot * len(parameters) + TENSOR_MAP_BYTES)
         start = round_up(ctypes.addressof(self._memory), TENSOR_MAP_BYTES)
         places = range(start, start + slot * len(parameters), slot)
@@ -39,7 +41,8 @@ class Arguments:
             if parameter.kind == "tensor":
                 operand = problem.operands[parameter.index]
                 strides = (operand.strides[axis] for axis in parameter.stride_order)
-                shape.from_address(place + 8)[:] = [*problem.sizes_of(operand), *strides]
+                numbers = [*problem.sizes_of(operand), *strides, *staged[parameter.index]]
+                (index * len(numbers)).from_address(place + 8)[:] = numbers
                 self.pointers.append((ctypes.c_void_p.from_address(place), parameter.index, operand.offset))
             elif parameter.kind == "tensor_map":
                 tensor_map = plan.tensor_maps[parameter.index]
@@ -55,6 +58,14 @@ class Arguments:
             pointer.value = addresses[operand] + offset
         for place, position, dtype in self._scalars:
             _write_scalar(place, dtype, inputs[position])
+
+
+def _numbers(stage: Stage) -> Iterator[int]:
+    """A Stage of kernels/stages.cuh. Its quotients are exact for positions below 2^31."""
+    yield from (stage.origin, stage.start)
+    for size, weight, stride in stage.digits:
+        bits = (weight - 1).bit_length()
+        yield from (size, weight, stride, ceil_div(2 ** (31 + bits), weight), bits - 1)
 
 
 def _write_scalar(place: int, dtype: str, value: Any) -> None:

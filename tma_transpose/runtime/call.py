@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tma_transpose.ir.analysis import Analysis
+from tma_transpose.ir.problem import NO_TENSOR
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer
 from tma_transpose.planner import make_plan
@@ -33,7 +34,7 @@ class Call:
         self._returned = sum(result.is_returned for result in self._results)  # scratch comes last
 
     def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        addresses = [inputs[position].data_ptr() for position in self._sources]
+        addresses = [0 if position == NO_TENSOR else inputs[position].data_ptr() for position in self._sources]
         if self._is_in_place:
             return self._run_in_place(inputs, addresses)
         outputs = []

@@ -6,7 +6,7 @@ import torch
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.expressions import TensorInfo
-from tma_transpose.ir.problem import alignment_of
+from tma_transpose.ir.problem import alignment_of, span
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
@@ -26,6 +26,11 @@ def require_plain(tensor: Any) -> None:
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether its memory holds something other than its values."""
     return tensor.is_neg() or tensor.is_conj()
+
+
+def bytes_of(tensor: torch.Tensor) -> range:
+    """The addresses from its first element to its last."""
+    return range(start := tensor.data_ptr(), start + span(tensor.shape, tensor.stride()) * tensor.itemsize)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -3,33 +3,36 @@
 Public functions exist for the stream, the device and allocation, but together they cost more than an eager call.
 """
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
 
 import torch
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack, _len_torch_function_stack
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = [
-    "FakeTensor",
     "FakeTensorMode",
-    "TorchDispatchMode",
+    "Hollow",
+    "base_of",
     "current_device",
     "current_stream",
+    "dispatching_to",
     "empty_strided_cuda",
     "function_modes",
     "is_mutating",
     "is_observed",
     "is_transformed",
+    "lazily_signed",
     "set_grad_enabled",
-    "storage_identity",
     "tree_flatten",
     "tree_map_only",
     "tree_unflatten",
+    "without_modes",
 ]
 
 # A build of torch with no CUDA lacks the first two.
@@ -37,6 +40,49 @@ current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 empty_strided_cuda: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 set_grad_enabled = torch._C._set_grad_enabled  # what a function mode sees of torch.no_grad
+without_modes = torch._C._DisableTorchDispatch
+AnyHollow = TypeVar("AnyHollow", bound="Hollow")
+
+
+class Hollow(torch.Tensor):
+    """A tensor on any device, with no memory. A fake tensor would import torch.compile, which takes seconds."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def like(cls: type[AnyHollow], layout: torch.Tensor, device: torch.device) -> AnyHollow:
+        place = layout.shape, layout.stride(), layout.storage_offset()
+        new: AnyHollow = torch.Tensor._make_wrapper_subclass(cls, *place, dtype=layout.dtype, device=device)
+        torch._C._set_conj(new, layout.is_conj())
+        torch._C._set_neg(new, layout.is_neg())
+        return new
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise RuntimeError("this tensor was kept from inside a fused function, and has no values. Return it instead.")
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        return f"{type(self).__name__}({tuple(self.shape)}, {self.dtype})"
+
+
+@contextlib.contextmanager
+def dispatching_to(mode: Any) -> Iterator[None]:
+    """For this thread alone. Entering a TorchDispatchMode would also set a flag of the whole process."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def lazily_signed(x: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
+    x = x.conj() if is_conj else x
+    return torch._neg_view(x) if is_neg else x
+
+
+def base_of(x: torch.Tensor) -> torch.Tensor:
+    """The tensor of which autograd takes x for a view, or x."""
+    return x if x._base is None else x._base
 
 
 def is_observed() -> bool:
@@ -54,8 +100,3 @@ def is_transformed() -> bool:
 
 def is_mutating(op: Any) -> bool:
     return bool(op._schema.is_mutable)
-
-
-def storage_identity(tensor: torch.Tensor) -> int:
-    """Equal for a tensor and its views. Unlike an address, a fake tensor has one."""
-    return int(tensor.untyped_storage()._cdata)

@@ -43,7 +43,7 @@ def check_numbers(op: Any, args: Any, kwargs: Any, dtype: torch.dtype, device: t
     def sample(x: Tensor) -> Tensor:
         if x.dtype != dtype or not is_integer:
             return torch.ones((4,) * bool(x.dim()), dtype=x.dtype, device=place)
-        return torch.tensor([torch.iinfo(dtype).min, 1, 77, torch.iinfo(dtype).max], dtype=dtype, device=place)
+        return torch.tensor([torch.iinfo(dtype).min or 2, 1, 77, torch.iinfo(dtype).max], dtype=dtype, device=place)
 
     args, kwargs = tree_map_only(Tensor, sample, (args, kwargs))
     found = op(*args, **kwargs)

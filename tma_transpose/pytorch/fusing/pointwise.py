@@ -1,7 +1,7 @@
 """ATen's pointwise operations, spelt in those of our table as eager's GPU kernels compute them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -24,23 +24,29 @@ SAME_NAME = (
     *("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2"),
     *("erf", "erfc", "erfinv", "lgamma", "floor", "ceil", "round", "trunc", "frac", "relu", "sigmoid"),
     *("mul", "fmod", "remainder", "gcd", "fmax", "fmin", "lerp", "where", "threshold"),
-    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "real", "imag", "complex"),
 )
 TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isposinf", "isneginf", "signbit")
 LOGICAL = ("logical_and", "logical_or", "logical_not")
 RENAMED = {
     **{"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min", "floor_divide": "floor_div"},
     **{"__lshift__": "lshift", "bitwise_left_shift": "lshift", "__rshift__": "rshift", "bitwise_right_shift": "rshift"},
-    "logical_xor": "bitwise_xor",
+    **{"logical_xor": "bitwise_xor", "_conj_physical": "conj"},
 }
 # A last bit of their input can change much of their result. So does it for any result that is an integer or a bool.
 STEP_FUNCTIONS = (
     *("floor", "ceil", "round", "trunc", "frac", "sign"),
-    *("fmod", "remainder", "floor_divide", "threshold", "nan_to_num"),
+    *("fmod", "remainder", "floor_divide", "threshold", "nan_to_num", "sgn"),
+    *("threshold_backward", "leaky_relu_backward", "hardtanh_backward", "hardsigmoid_backward", "hardswish_backward"),
 )
 # Eager rounds a Python number to the tensor's dtype for these. Elsewhere it stays a float32.
-ROUND_NUMBERS = (*TESTS, "fmod", "remainder", "pow", "threshold", "nan_to_num", "masked_fill")
+ROUND_NUMBERS = (*TESTS, "fmod", "remainder", "pow", "threshold", "nan_to_num", "masked_fill", "threshold_backward")
 CONDITIONS = {"where": 0, "masked_fill": 1}  # the argument that stays a bool
+
+
+def operand_dtype(name: str, args: Sequence[Any], result: torch.dtype) -> torch.dtype:
+    """What eager converts the operands to."""
+    return torch.result_type(args[0], args[-1]) if name in (*TESTS, "abs", "complex") else result
 
 
 def _plain(op: str) -> Spelling:
@@ -135,6 +141,7 @@ SPELLINGS: dict[str, Spelling] = {
     "rsub": lambda f, a, b, alpha=1: _add(f, b, a, -alpha),
     "div": _div,
     "pow": _pow,
+    "sgn": lambda f, x: f("where", f("eq", x, 0), 0, f("div", x, f("abs", x))) if f.dtype.is_complex else f("sign", x),
     "addcmul": _addcmul,
     "masked_fill": lambda f, x, mask, value: f("where", mask, value, x),
     "nan_to_num": _nan_to_num,

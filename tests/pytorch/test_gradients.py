@@ -1,0 +1,130 @@
+"""Under autograd a fused function runs fused, forward and backward."""
+
+from functools import partial
+
+import pytest
+import torch
+from support import T
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import tma_transpose as tt
+from tma_transpose.pytorch.fusing.derivatives import DERIVATIVES
+
+ACTIVATIONS = {
+    "threshold_backward": [F.relu],
+    "elu_backward": [F.selu, lambda x: F.elu(x * 1, 0.5, inplace=True)],
+    "gelu_backward": [F.gelu, partial(F.gelu, approximate="tanh")],
+    "softplus_backward": [partial(F.softplus, beta=2, threshold=5)],
+}
+for name in DERIVATIVES.keys() - ACTIVATIONS.keys():
+    ACTIVATIONS[name] = [getattr(F, name.removesuffix("_backward"))]
+
+
+def leaves(device, *shapes, dtype=torch.float64):
+    return [torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for shape in shapes]
+
+
+def gradients(function, inputs):
+    result = function(*inputs)
+    return torch.autograd.grad(result, inputs, torch.linspace(-1, 2, result.numel()).view(result.shape).to(result))
+
+
+@pytest.mark.parametrize("name", sorted(DERIVATIVES))
+def test_an_activations_gradient_is_eagers_from_one_kernel(name, device, launches):
+    def function(x):
+        return T(sum(activation(x * 3) for activation in ACTIVATIONS[name]))
+
+    inputs = leaves(device, (24, 40))
+    found = gradients(tt.fuse(function, strict=True), inputs)
+    torch.testing.assert_close(found, gradients(function, inputs), rtol=1e-7, atol=1e-7)
+    assert len(launches) == 2 and found[0].is_contiguous() and launches[1].problem.inputs[0].itemsize == 8
+
+
+def written_in_place(x, bias):
+    y = x * bias
+    y[1:3].mul_(x[:2]).tanh_()
+    return T(y)
+
+
+FUNCTIONS = {
+    "swiglu": lambda x, bias: T(torch.mul(F.silu((x + bias)[:, :3]), x[:, 3:])),
+    "moves": lambda x, bias: F.pad(torch.cat([x.roll(1, 1), x.flip(0)[::2] * bias]), (1, 0)).repeat(2, 1).T,
+    "windows": lambda x, bias: x.unfold(1, 3, 1).exp() * bias[:3] + x.diagonal()[:3],
+    "in place": written_in_place,
+    "two results": lambda x, bias: (T(x.sin()), (x / (2 + bias.abs()))[1:], x.T, bias.detach().sign() * 0),
+    "complex": lambda x, bias: torch.view_as_real(torch.complex(x, x * bias).mH.tanh()).abs() + 0,
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_gradcheck(name, device, launches):
+    assert torch.autograd.gradcheck(tt.fuse(FUNCTIONS[name], strict=True), leaves(device, (4, 6), (6,)))
+    assert len({plan.kernel for plan in launches}) >= 2
+
+
+def test_a_checkpoint_runs_it_again(device, launches):
+    fused = tt.fuse(function := FUNCTIONS["swiglu"], strict=True)
+    for _ in range(2):
+        inputs = leaves(device, (16, 6), (6,))
+        found = gradients(partial(checkpoint, fused, use_reentrant=False), inputs)
+        torch.testing.assert_close(found, gradients(function, inputs))
+    assert [plan.kernel for plan in launches].count(launches[0].kernel) == 4
+
+
+def test_a_gradient_that_no_kernel_takes_as_it_lies_is_copied_first(emulated, launches):
+    (x,), given = leaves(emulated, (9000, 3, 3)), torch.randn(9000, 3, 6, dtype=torch.float64)[..., ::2]
+    assert torch.equal(torch.autograd.grad(tt.fuse(lambda x: T(x * 2), strict=True)(x), x, given)[0], given.mT * 2)
+    assert len(launches) == 2
+
+
+def test_a_part_under_no_grad_or_detached_has_no_gradient_and_the_rest_has(device, launches):
+    def function(x):
+        with torch.no_grad():
+            mask, fixed = x > 0, x * 2
+        return T(x * mask * fixed + x.detach())
+
+    inputs = leaves(device, (24, 40))
+    torch.testing.assert_close(gradients(tt.fuse(function, strict=True), inputs), gradients(function, inputs))
+    with torch.no_grad():
+        assert not any(x.requires_grad for x in tt.fuse(lambda x: (x.detach(), T(x)), strict=True)(*inputs))
+    with torch.inference_mode():
+        assert torch.equal(tt.fuse(function, strict=True)(*inputs), function(*inputs))
+    assert len(launches) == 4
+
+
+def test_only_the_inputs_that_the_gradient_needs_are_saved(device):
+    x, bias, weight = leaves(device, (24, 40), (40,), (40,))
+    result = tt.fuse(lambda: T(x.relu() * weight.detach() + bias), strict=True)()
+    assert {id(saved) for saved in result.grad_fn.saved_tensors} == {id(x), id(weight)}
+    result.mul_(2)
+    with torch.no_grad():
+        x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+def test_a_second_derivative_is_a_clear_error(device):
+    (x,) = leaves(device, (24, 40))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(tt.fuse(lambda x: T(x * x), strict=True)(x).sum(), x, create_graph=True)
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+def through_a_buffer(x):
+    out = torch.zeros(24, 40, dtype=torch.float64, device=x.device)
+    out[:] = x
+    return T(Reversed.apply(out))
+
+
+@pytest.mark.parametrize("function", [Reversed.apply, lambda x: T(Reversed.apply(x + 1)), through_a_buffer])
+def test_a_custom_backward_is_never_lost(function, device):
+    (x,), fused = leaves(device, (24, 40)), tt.fuse(function)
+    with pytest.warns(UserWarning, match="custom autograd.Function"):
+        for _ in range(2):
+            assert bool((torch.autograd.grad(fused(x).sum(), x)[0] == -1).all())
+    assert torch.equal(tt.fuse(function, strict=True)(x.detach()), function(x))

@@ -1,0 +1,189 @@
+"""Functions as people write them: in place, as modules, with constants, and with results of every kind."""
+
+import inspect
+import threading
+
+import numpy as np
+import pytest
+import torch
+from functions import facts_of
+from support import T, run_python
+from torch import nn
+from torch.nn import functional as F
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+import tma_transpose as tt
+
+
+def in_place(x):
+    y = T(x)
+    view = y[2:9]
+    y += 1
+    view.mul_(2).clamp_(max=3)
+    y[:, ::3] = 7
+    return F.relu(y, inplace=True), view
+
+
+def filled_by_parts(x):
+    out = x.new_zeros(70, 48)
+    out[:64] = x.T
+    out.unsqueeze_(0).transpose_(1, 2)
+    return [out[..., : out.shape[-1] - 1].contiguous()]
+
+
+def with_constants(x):
+    mean = torch.tensor([0.5, 0.25] * 32).to(x.device)
+    causal = torch.ones(x.shape, dtype=torch.bool, device=x.device).tril()
+    return [T((x - mean).masked_fill(~causal, 0) * torch.arange(64, device=x.device))]
+
+
+def under_autocast(x):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        return [T(x.bfloat16().round().clamp(1, 2) ** 2), torch.cat([x.bfloat16(), x], 1)[:, 32:96] + 1]
+
+
+# Each with its count of kernels.
+FUNCTIONS = {
+    "in place": (in_place, 1),
+    "filled by parts": (filled_by_parts, 1),
+    "constants": (with_constants, 1),
+    "autocast": (under_autocast, 1),
+    "no transpose": (lambda x: [x * 2 + 1], 1),
+    "the same result twice": (lambda x: [T(x), T(x)], 1),
+    "several layouts": (lambda x: [x + 1, T(x + 1), (x + 1).view(6, 8, 64).permute(2, 0, 1).contiguous()], 1),
+    "several sizes": (lambda x: [T(part) for part in x.split([32, 8, 8])], 2),
+    "an input and its views": (lambda x: [x, x.contiguous(), x.T[1:], x.detach(), T(x)], 1),
+    "an empty result": (lambda x: [x[:0].T + 1, T(x)], 1),
+    "a constant result": (lambda x: [torch.ones_like(x), torch.tensor([1.0], device=x.device), T(x)], 1),
+    "a number to a power": (lambda x: [2 ** x.round().T], 1),
+    "a quotient by one element": (lambda x: [x.T // x[0, 0].abs().ceil()], 1),
+    "an expanded half beside a float": (
+        lambda x: [x[:6, :8].bfloat16().expand(4, 6, 8) + x.view(8, 96, 4)[:, :6].mT.permute(1, 2, 0)],
+        1,
+    ),
+    "a mask to a power": (lambda x: [T((x > 0) ** True)], 1),
+    "bytes under a wide number": (
+        lambda x: [T(1000 // (x.abs().byte() + 1)), T(torch.where(x > 0, x.abs().byte(), -1))],
+        1,
+    ),
+    "dropout that is off": (lambda x: [T(F.dropout(x, training=False))], 1),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_values_layouts_and_aliases_are_eagers(name, device, launches):
+    function, kernels = FUNCTIONS[name]
+    fused = tt.fuse(function, strict=True)
+    for _ in range(2):
+        x = torch.randn(48, 64, device=device)
+        found, expected = fused(x), function(x)
+        assert facts_of(found, [x]) == facts_of(expected, [x])
+        torch.testing.assert_close(found, expected)
+        for result in (result for result in found if result.untyped_storage().data_ptr() != x.data_ptr()):
+            result.zero_()  # the next call must not see it
+    assert len(launches) == 2 * kernels
+
+
+class Affine(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.shift = nn.Parameter(torch.randn(64)), 1
+        self.register_buffer("mean", torch.randn(64))
+
+    def forward(self, x, *, gain=1.0):
+        return T((x - self.mean) * self.weight * gain + self.shift)
+
+
+def test_a_module_follows_its_parameters_buffers_and_attributes(device, launches):
+    module, x = Affine().to(device), torch.randn(48, 64, device=device)
+    fused = tt.fuse(module, strict=True)
+    for step in range(2):
+        module.mean, module.shift = torch.randn(64, device=device), step
+        found, expected = fused(x, gain=2.0), module(x, gain=2.0)
+        assert torch.equal(found, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), module.weight) for y in (found, expected)))
+    assert len(launches) == 4 and tt.explain(module, [x]).reason is None
+
+
+def test_calls_that_start_alike_and_then_differ_share_no_state(device, launches):
+    @tt.fuse(strict=True)
+    def function(x, index, doubles):
+        y = x + 1
+        if doubles:
+            y *= 2
+        return T(y[index])
+
+    x = torch.randn(3, 4, 16, 16, device=device)
+    for doubles in (True, False, True):
+        assert torch.equal(function(x, (1, 2), doubles), function.fn(x, (1, 2), doubles))
+    assert len(launches) == 3
+    with pytest.raises(tt.Unsupported, match="`__getitem__`"):
+        function(x, [1, 2], True)
+
+
+def swallowing(x):
+    try:  # noqa: SIM105
+        x = x - x.mean()
+    except Exception:  # noqa: BLE001
+        pass
+    return T(x)
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (swallowing, "`mean`"),
+        (lambda x: T(F.dropout(x, 0.0) + F.dropout(x, 1e-30)), "`dropout`"),
+        (lambda x: T(x + 0 * torch.rand(64, device=x.device)), "`rand`.*random numbers"),
+        (lambda x: T(x.clamp_(-99, 99)), "`clamp_`.*writes into an input"),
+        (lambda x: T(x) * x[0, 0].item(), "`item`.*values on the host"),
+        (lambda x: T(x + torch.as_tensor(np.ones(64, np.float32), device=x.device)), "`as_tensor`.*ndarray"),
+    ],
+)
+def test_a_refusal_names_the_users_call_and_its_line(function, cause, device, launches):
+    x, (lines, first) = torch.randn(48, 64, device=device), inspect.getsourcelines(function)
+    with pytest.warns(UserWarning, match=cause) as caught:
+        torch.testing.assert_close(tt.fuse(function)(x), function(x))
+    assert any(f"{__file__}:{first + line}:" in str(caught[0].message) for line in range(len(lines))) and not launches
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("strict", [False, True])
+def test_the_users_own_error_is_eagers(strict, device):
+    with pytest.raises(RuntimeError, match=r"size of tensor a \(64\) must match"):
+        tt.fuse(lambda x: x + x.T, strict=strict)(torch.randn(48, 64, device=device))
+
+
+def test_strict_gives_a_gpus_verdict_on_a_cpu(fresh_frontends):
+    x = torch.randn(48, 64)
+    with pytest.raises(tt.Unsupported, match="`sum`"):
+        tt.fuse(lambda x: x.sum(0), strict=True)(x)
+    assert torch.equal(tt.fuse(lambda x: x.sum(0))(x), x.sum(0))
+
+
+def test_a_tensor_that_is_kept_from_inside_says_so(device):
+    kept = []
+    tt.fuse(lambda x: kept.append(x + 1) or T(x), strict=True)(torch.randn(48, 64, device=device))
+    with pytest.raises(RuntimeError, match="kept from inside a fused function"):
+        kept[0] * 2
+
+
+def test_threads_leave_no_mode_behind():
+    def trace(rows):
+        for extra in range(20):
+            verdicts.append(fused(torch.ones(rows + extra, 8)).shape == (8, rows + extra))
+
+    fused, verdicts = tt.fuse(lambda x: T(x + 1), strict=True), []
+    threads = [threading.Thread(target=trace, args=(rows,)) for rows in (8, 8, 12, 40)]
+    for start_or_join in (threading.Thread.start, threading.Thread.join):
+        list(map(start_or_join, threads))
+    assert verdicts == [True] * 80 and not is_in_torch_dispatch_mode()
+
+
+def test_tracing_does_not_import_the_compiler():
+    code = """
+import sys, torch, tma_transpose as tt
+function = lambda x: tt.transpose(torch.cat([x, x.flip(0)]).relu().half() + 1)
+print(tt.explain(function, [torch.randn(64, 64)]).reason, "torch._dynamo" in sys.modules, "sympy" in sys.modules)
+"""
+    assert run_python(code) == "None False False"

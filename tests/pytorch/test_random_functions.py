@@ -1,0 +1,58 @@
+"""`fuse` against eager, on the functions of functions.py. Every tensor that a kernel writes lies amid poison."""
+
+import os
+
+import pytest
+import torch
+from functions import check_function, random_function
+from support import Guarded
+
+import tma_transpose as tt
+from tma_transpose.runtime.call import Call
+
+FIRST_SEED = int(os.environ.get("TMA_TRANSPOSE_TEST_SEED", "0"))
+GPU_FUNCTIONS = int(os.environ.get("TMA_TRANSPOSE_TEST_FUNCTIONS", "640"))
+MAX_REFUSED_SHARE = 0.03
+pytestmark = pytest.mark.filterwarnings("ignore:Casting complex values", "ignore:ComplexHalf", "ignore:.*deprecated")
+
+
+@pytest.fixture
+def guarded_results(monkeypatch):
+    real = Call.__call__
+
+    def call(self, inputs):
+        guards = [Guarded(sizes, dtype, self.device, strides) for sizes, strides, dtype in self.layouts]
+        unused = iter(guards)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "empty_strided", lambda *_, **__: next(unused).tensor)
+            results = real(self, inputs)
+        for guard in guards:
+            guard.assert_surroundings_untouched()
+        return [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device).copy_(x) for x in results]
+
+    monkeypatch.setattr(Call, "__call__", call)
+
+
+def check_functions(part, count, device, launches):
+    refusals, launched = [], 0
+    for seed in range(FIRST_SEED + part * count, FIRST_SEED + (part + 1) * count):
+        function = random_function(seed)
+        print(function.source, function.layouts, seed)
+        launches.clear()
+        try:
+            check_function(function, device)
+        except tt.Unsupported as refusal:
+            refusals.append(f"{seed}: {refusal}")
+        launched += bool(launches)
+    assert len(refusals) <= MAX_REFUSED_SHARE * count and launched >= 0.75 * count, (refusals, launched)
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_in_the_emulator(part, emulated, launches, guarded_results):
+    check_functions(part, 70, emulated, launches)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("part", range(16))
+def test_on_the_gpu(part, launches, guarded_results):
+    check_functions(part + 100, GPU_FUNCTIONS // 16, "cuda", launches)

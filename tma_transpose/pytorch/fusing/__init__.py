@@ -1,0 +1,1 @@
+"""How `fuse` gets from a Python function to kernels: trace, record, translate, execute."""

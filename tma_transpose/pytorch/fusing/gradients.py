@@ -1,0 +1,122 @@
+"""The backward pass of a fused function: autograd's own formulas, recorded on stand-ins and fused in turn.
+
+It computes again from the inputs what it needs of the forward pass, so only inputs are saved.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tma_transpose.errors import Unsupported
+from tma_transpose.pytorch.fusing.execution import Execution, Prepare
+from tma_transpose.pytorch.fusing.nodes import Memory
+from tma_transpose.pytorch.fusing.recording import Description, Recorder, describe, input_at
+from tma_transpose.pytorch.fusing.stand_ins import StandIn
+from tma_transpose.runtime.torch_private import base_of
+
+REMEMBERED_LAYOUTS = 16  # of the incoming gradients
+
+
+def differentiable_bases(results: Sequence[StandIn]) -> dict[Memory, StandIn]:
+    """The whole tensors behind those results that are computed and need a gradient."""
+    bases: dict[Memory, StandIn] = {}
+    for result in (result for result in results if result.requires_grad and not result.home.is_input):
+        base = base_of(result)
+        if not isinstance(base, StandIn) or base.views:
+            raise Unsupported("it gives a gradient to a tensor that it has detached")
+        bases[result.home.in_memory()] = base
+    return bases
+
+
+class Differentiable:
+    """Runs `forward` as one node of autograd's graph."""
+
+    def __init__(
+        self,
+        forward: Execution,
+        bases: Mapping[Memory, StandIn],
+        inputs: Mapping[int, StandIn],
+        takes_device: Callable[[torch.device], bool],
+        prepare: Prepare,
+    ) -> None:
+        self.forward, self.outputs = forward, [bases.get(memory) for memory in forward.memories]
+        self._leaves = {position: x for position, x in inputs.items() if x.requires_grad}
+        self._count, self._prepare = max(inputs) + 1, prepare
+        self._recorder = Recorder(takes_device, takes_anything=True)
+        self._backward = lru_cache(REMEMBERED_LAYOUTS)(self._record)
+        usual = (
+            None if x is None else ((x.shape, x.stride(), x.dtype, x.device, 0), *[False] * 3) for x in self.outputs
+        )
+        self.saved = [m.position for m in self._backward(tuple(usual))[0].inputs if m.position < self._count]
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        made: Sequence[Tensor] = FusedFunction.apply(self, *inputs)  # type: ignore[no-untyped-call]
+        return made
+
+    def gradients(self, saved: Sequence[Tensor], incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
+        pairs = list(zip(self.outputs, incoming, strict=True))
+        incoming = [None if x is None or given is None else given.detach() for x, given in pairs]
+        try:
+            backward, positions = self._backward(_described(incoming))
+        except Unsupported:  # the results' own layouts are known to work
+            incoming = [None if x is None or given is None else _in_layout(x, given) for x, given in pairs]
+            backward, positions = self._backward(_described(incoming))
+        known = dict(zip(self.saved, saved, strict=True))
+        inputs = [*map(known.get, range(self._count)), *incoming]
+        found = dict(zip(positions, backward.views(inputs, backward(inputs)), strict=True))
+        return [found.get(position) for position in range(self._count)]
+
+    def _record(self, incoming: tuple[Description | None, ...]) -> tuple[Execution, list[int]]:
+        """Also gives the position of the input that each result belongs to."""
+        pairs = [
+            (x, input_at(self._count + n, d)) for n, (x, d) in enumerate(zip(self.outputs, incoming, strict=True)) if d
+        ]
+        outputs, given, leaves = [x for x, _ in pairs], [gradient for _, gradient in pairs], list(self._leaves.values())
+        calmly = torch.autograd.set_multithreading_enabled(False), torch.autocast(leaves[0].device.type, enabled=False)
+        with calmly[0], calmly[1], torch.no_grad(), self._recorder.recording():
+            found = torch.autograd.grad(outputs, leaves, given, retain_graph=True, allow_unused=True) if pairs else ()
+            results = {
+                position: _laid_out_like(x, gradient)
+                for (position, x), gradient in zip(self._leaves.items(), found, strict=False)
+                if gradient is not None
+            }
+        return Execution(list(results.values()), self._prepare), list(results)
+
+
+def _described(tensors: Sequence[Tensor | None]) -> tuple[Description | None, ...]:
+    return tuple(None if x is None else describe(x) for x in tensors)
+
+
+def _in_layout(like: Tensor, x: Tensor) -> Tensor:
+    return x.new_empty_strided(like.shape, like.stride()).copy_(x)
+
+
+def _laid_out_like(x: Tensor, gradient: Any) -> Any:
+    """Or autograd would transpose it once more, on its way into `.grad`."""
+    new = torch.empty_like(x)
+    is_whole = gradient.numel() == gradient.home.layout.numel() or gradient.home.value is None
+    is_alike = all(size == 1 or a == b for size, a, b in zip(x.shape, gradient.stride(), new.stride(), strict=True))
+    return gradient if is_alike and is_whole and not gradient.is_conj() else new.copy_(gradient)
+
+
+class FusedFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Differentiable, *inputs: Tensor) -> tuple[Tensor, ...]:
+        made = function.forward(inputs)
+        ctx.function = function
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*(inputs[position] for position in function.saved))
+        ctx.mark_non_differentiable(*(x for x, base in zip(made, function.outputs, strict=True) if base is None))
+        return tuple(made)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "a function under tma_transpose.fuse has no second derivative, so it does not take create_graph=True. "
+                "Call the function itself, which is the `.fn` of the fused one."
+            )
+        return None, *ctx.function.gradients(ctx.saved_tensors, incoming)

@@ -1,0 +1,148 @@
+"""ATen's operations that copy, spelt as views and `copy_`. Each has the layout that its GPU kernel gives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tma_transpose.ir.problem import dense_strides
+from tma_transpose.ir.stages import reading
+from tma_transpose.pytorch.fusing.miniatures import layout_of
+from tma_transpose.pytorch.fusing.stand_ins import StandIn, Storage, moved
+from tma_transpose.pytorch.permute import new_output
+
+
+def _new(layout: Tensor, device: torch.device) -> StandIn:
+    return StandIn.of(Storage(layout, device))
+
+
+def _copied(x: Tensor, dtype: Any = None, device: Any = None, memory_format: Any = None, **_: Any) -> Tensor:
+    return torch.empty_like(x, dtype=dtype, device=device, memory_format=memory_format).copy_(x)
+
+
+def _reshaped(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """A contiguous copy."""
+    new = x.new_empty(shape)
+    new.view(x.shape).copy_(x)
+    return new
+
+
+def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    parts = [x for x in tensors if x.shape != (0,)] or tensors[:1]  # such a tensor goes with any shape
+    shape = list(parts[0].shape)
+    shape[dim] = sum(x.shape[dim] for x in parts)
+    new, start = _new(layout_of(torch.cat, shape, list(tensors), dim), parts[0].device), 0
+    for x in parts:
+        _copy_exactly(new.narrow(dim, start, x.shape[dim]), x)
+        start += x.shape[dim]
+    return new
+
+
+def _copy_exactly(target: Tensor, x: Tensor) -> None:
+    if (target.shape, target.device) != (x.shape, x.device):
+        raise RuntimeError("the tensors to join differ in their other sizes, or in their devices")
+    target.copy_(x)
+
+
+def _pad(x: Tensor, pads: Sequence[int], value: Any = 0) -> Tensor:
+    """A negative pad crops."""
+    ends, shape = list(zip(range(-1, -len(pads), -1), pads[::2], pads[1::2], strict=False)), list(x.shape)
+    for axis, before, after in ends:
+        shape[axis] += before + after
+        x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
+    layout = layout_of(torch.constant_pad_nd, shape, x, [int(pad > 0) for pad in pads])
+    inside = new = _new(layout, x.device).fill_(value)
+    for axis, before, _ in ends:
+        inside = inside.narrow(axis, max(before, 0), x.shape[axis])
+    inside.copy_(x)
+    return new
+
+
+def _flip(x: StandIn, dims: Sequence[int]) -> Tensor:
+    new, strides, start = _new(layout_of(torch.flip, x.shape, x, dims), x.device), list(dense_strides(x.shape)), 0
+    for dim in dims if x.dim() else ():
+        start, strides[dim] = start + (x.shape[dim] - 1) * strides[dim], -strides[dim]
+    new.write(moved(x.read(), reading(x.shape, strides, start), tuple(x.shape)))
+    return new
+
+
+def _repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
+    pairs = list(zip(repeats, [1] * (len(repeats) - x.dim()) + list(x.shape), strict=True))
+    spread = x.view([size for _, own in pairs for size in (1, own)]).expand([size for pair in pairs for size in pair])
+    return _reshaped(spread, [times * size for times, size in pairs])
+
+
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    """A window onto two copies."""
+    if not dims:
+        return _reshaped(_roll(_reshaped(x, [x.numel()]), shifts, [0]), x.shape)
+    totals = [0] * x.dim()
+    for dim, shift in zip(dims, shifts, strict=True):
+        totals[dim] = (totals[dim] + shift) % max(x.shape[dim], 1)
+    window = _repeat(x, [2 if shift else 1 for shift in totals])
+    for dim, (size, shift) in enumerate(zip(x.shape, totals, strict=True)):
+        window = window.narrow(dim, -shift % max(size, 1), size)
+    return _reshaped(window, x.shape)
+
+
+def _rot90(x: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    flipped = torch.flip(x, ([], dims[1:], dims, dims[:1])[k % 4]) if k % 4 else _reshaped(x, x.shape)
+    return _copied(flipped.transpose(*dims)) if k % 2 else flipped
+
+
+def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
+    *batch, channels, height, width = x.shape
+    split = x.view(*batch, channels // factor**2, factor, factor, height, width)
+    return _reshaped(split.movedim((-4, -3), (-3, -1)), [*batch, split.shape[-5], height * factor, width * factor])
+
+
+def _pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
+    *batch, channels, height, width = x.shape
+    split = x.view(*batch, channels, height // factor, factor, width // factor, factor)
+    shape = [*batch, channels * factor**2, height // factor, width // factor]
+    return _reshaped(split.movedim((-3, -1), (-4, -3)), shape)
+
+
+def _channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    new, split = _new(layout_of(torch.channel_shuffle, x.shape, x, 1), x.device), (groups, x.shape[1] // groups)
+    new.view(len(x), *split[::-1], *x.shape[2:]).copy_(x.view(len(x), *split, *x.shape[2:]).transpose(1, 2))
+    return new
+
+
+def _scattering(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The gradient of a view."""
+
+    def gradient(x: Tensor, sizes: Sequence[int], *args: Any) -> Tensor:
+        new = x.new_zeros(sizes)
+        view(new, *args).copy_(x)
+        return new
+
+    return gradient
+
+
+def _permute(x: Tensor, dims: Sequence[int], pad: bool) -> Tensor:
+    return new_output(x, dims, pad).copy_(x.permute(tuple(dims)))
+
+
+MOVES: dict[str, Callable[..., Tensor]] = {
+    "clone": _copied,
+    "_to_copy": _copied,
+    "_unsafe_view": lambda x, shape: _copied(x.view(shape)),  # autograd takes it for a new tensor
+    "cat": _cat,
+    "stack": lambda tensors, dim=0: _cat([x.unsqueeze(dim) for x in tensors], dim),
+    "constant_pad_nd": _pad,
+    "flip": _flip,
+    "repeat": _repeat,
+    "roll": _roll,
+    "rot90": _rot90,
+    "pixel_shuffle": _pixel_shuffle,
+    "pixel_unshuffle": _pixel_unshuffle,
+    "channel_shuffle": _channel_shuffle,
+    "fill_": lambda x, value: x.copy_(value if isinstance(value, Tensor) else x.new_full((), value)),
+    "zero_": lambda x: x.fill_(0),
+    "slice_backward": _scattering(torch.ops.aten.slice),
+    "select_backward": _scattering(torch.select),
+    "diagonal_backward": _scattering(torch.diagonal),
+    "tma_transpose::permute": _permute,
+}

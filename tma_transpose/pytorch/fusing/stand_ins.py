@@ -1,0 +1,150 @@
+"""Tensors with no memory, which know the value that they would hold.
+
+A view is only its sizes, strides and offset, so reading and writing through those serves every view operation.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tma_transpose.errors import Unsupported
+from tma_transpose.ir.problem import overlaps_itself, span
+from tma_transpose.ir.stages import Stage, reading, writing
+from tma_transpose.pytorch.fusing.nodes import Memory, Node, Source, Views
+from tma_transpose.runtime.torch_private import Hollow, without_modes
+
+
+@dataclass(eq=False)
+class Storage:
+    """What a tensor and its views share. With neither a value nor a memory, it is still unwritten."""
+
+    layout: Tensor  # the whole tensor's, on the meta device
+    device: torch.device
+    value: Node | None = None
+    memory: Memory | None = None  # that holds the present value
+
+    @property
+    def is_input(self) -> bool:
+        return self.memory is not None and self.memory.position is not None
+
+    @property
+    def is_constant(self) -> bool:
+        held = self.value or self.memory
+        return held is None or held.is_constant
+
+    def in_memory(self) -> Memory:
+        if self.memory is None:
+            layout, device, value = self.layout, self.device, self.value if self.layout.numel() else None
+
+            def make() -> Tensor:
+                new = torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device=device)
+                return new if value is None else new.fill_(value.args[0])
+
+            is_plain = value is None or value.name == "fill"
+            self.memory = Memory(layout, device, make=make) if is_plain else Memory(layout, device, value=value)
+        return self.memory
+
+
+class StandIn(Hollow):
+    home: Storage
+    layout_: Tensor  # on the meta device
+    views: Views
+
+    @classmethod
+    def of(cls, home: Storage, layout: Tensor | None = None, views: Views = ()) -> "StandIn":
+        layout = home.layout if layout is None else layout
+        new = cls.like(layout, home.device)
+        new.home, new.layout_, new.views = home, layout, views
+        return new
+
+    def source(self) -> Source:
+        return Source(self.home.in_memory(), self.views)
+
+    def frozen(self) -> "StandIn":
+        """Later writes do not reach it."""
+        return StandIn.of(replace(self.home), self.layout_, self.views)
+
+    def read(self) -> Node:
+        if self.home.value is not None and self.home.value.name == "quantize":
+            raise Unsupported("it computes with a result of `quantize`, which can only end a fused function")
+        return self._signed(_read(self.home, self.layout_))
+
+    def write(self, value: Node) -> None:
+        """`value` has this tensor's shape and dtype."""
+        home, own = self.home, self.layout_
+        if home.is_input:
+            raise Unsupported("it writes into an input. Clone that first, or return a new tensor")
+        if not own.numel():
+            return
+        if own.dtype != home.layout.dtype or overlaps_itself(own.shape, own.stride()):
+            raise Unsupported("it writes through a view that has another dtype, or that overlaps itself")
+        value, is_whole = self._signed(value), own.numel() == home.layout.numel()
+        if _place(own) != _place(home.layout):
+            stages = reading(*_place(home.layout)), replace(writing(*_place(own)), is_partial=not is_whole)
+            is_alone = is_whole or (home.value is None and home.memory is None)
+            around = () if is_alone else (StandIn.of(home).read(),)
+            value = _like(home.layout, home, "move" if is_alone else "place", value, stages, *around)
+        home.value, home.memory = value, None
+
+    def _signed(self, value: Node) -> Node:
+        """A lazy view's memory holds the conjugate, or the negative, of its values."""
+        for name, is_lazy in (("_conj_physical", self.is_conj()), ("neg", self.is_neg())):
+            value = Node(name, value.shape, value.dtype, value.device, (value,)) if is_lazy else value
+        return value
+
+
+def meta(sizes: Any, strides: Any, dtype: torch.dtype, start: int = 0) -> Tensor:
+    with without_modes():
+        return torch.empty(start + max(span(sizes, strides), 0), dtype=dtype, device="meta").as_strided(
+            sizes, strides, start
+        )
+
+
+def moved(value: Node, stage: Stage, shape: tuple[int, ...]) -> Node:
+    if value.name == "fill":
+        return Node("fill", shape, value.dtype, value.device, value.args)
+    return Node("move", shape, value.dtype, value.device, (value, (stage,)))
+
+
+def _place(layout: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    return tuple(layout.shape), layout.stride(), int(layout.storage_offset())
+
+
+def _like(layout: Tensor, home: Storage, name: str, *args: Any, **keywords: Any) -> Node:
+    return Node(name, tuple(layout.shape), layout.dtype, home.device, args, **keywords)
+
+
+def _read(home: Storage, view: Tensor) -> Node:
+    whole, value = home.layout, home.value
+    if value is None:
+        if home.memory is None:
+            return _like(view, home, "fill", 0)
+        return _like(view, home, "load", home.memory, *_place(view)[1:])
+    if view.dtype != whole.dtype:
+        return _reinterpreted(home, view)
+    if _place(view) == _place(whole):
+        return value
+    if value.name == "fill":
+        return _like(view, home, "fill", *value.args)
+    return _like(
+        view, home, "move", value, (reading(*_place(view)), replace(writing(*_place(whole)), is_partial=False))
+    )
+
+
+def _reinterpreted(home: Storage, view: Tensor) -> Node:
+    """Complex numbers as pairs of real ones, and back."""
+    whole = home.layout
+    if view.is_complex() and view.dtype.to_real() == whole.dtype:
+        strides, start = [2 * stride for stride in view.stride()], 2 * int(view.storage_offset())
+        parts = (_read(home, meta(view.shape, strides, whole.dtype, start + part)) for part in (0, 1))
+        return _like(view, home, "complex", *parts, operand_dtype=whole.dtype)
+    if not whole.is_complex() or whole.dtype.to_real() != view.dtype:
+        raise Unsupported(f"it computes with the bits of a {whole.dtype} that it has computed, as {view.dtype}")
+    strides = [2 * stride for stride in whole.stride()]
+    pairs = Storage(meta((*whole.shape, 2), (*strides, 1), view.dtype), home.device)
+    for part, name in enumerate(("real", "imag")):
+        places = meta(whole.shape, strides, view.dtype, part)
+        StandIn.of(pairs, places).write(_like(places, home, name, home.value, operand_dtype=whole.dtype))
+    return _read(pairs, view)
