@@ -185,7 +185,7 @@ def fusions(draw, max_elements):
         inner = draw(inner_axes(shape)) if place else 1
         dims = [*draw(st.permutations([axis for axis in range(len(shape)) if axis != inner])), inner]
         outputs.append((value, draw(st.sampled_from(dtypes)), dims))
-    return Fusion(inputs, steps, outputs, draw(parameters()), draw(st.booleans()) and HAS_NVFUSER)
+    return Fusion(inputs, steps, outputs, draw(parameters() | run_parameters()), draw(st.booleans()) and HAS_NVFUSER)
 
 
 def plan_case(case, problem, gpu=H100):

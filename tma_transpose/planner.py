@@ -13,14 +13,11 @@ from tma_transpose.planning.run_plan import plan_runs
 from tma_transpose.planning.tile_plan import plan_tiles
 from tma_transpose.validators import validate
 
-MAX_RANK = 16  # after merging; the kernel divides its block index once for each axis
 MAX_PARAMETER_BYTES = 32764
 
 
 def make_plan(problem: Problem, gpu: Gpu, params: TransposeParams | None = None) -> Plan:
     require_tma(gpu)
-    if len(problem.sizes) > MAX_RANK:
-        raise Unsupported(f"it has {len(problem.sizes)} axes that cannot be merged, and the limit is {MAX_RANK}")
     is_own_choice, params = params in (None, TransposeParams()), choose_params(problem, gpu, params)
     plan = {"runs": plan_runs, "blocks": plan_blocks}.get(str(params.method), plan_tiles)(problem, params, gpu)
     if (needed := _parameter_bytes(plan)) > MAX_PARAMETER_BYTES:

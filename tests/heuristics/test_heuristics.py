@@ -99,19 +99,20 @@ def test_an_empty_store_list_turns_the_side_or_is_refused():
 
 def test_an_empty_load_list_turns_the_side_or_is_refused():
     fd, inputs = summed(1, 2, (4096, 5119))
-    assert SETTINGS["TFT"].items() <= plan_of(fd, inputs).params.given().items()
+    assert SETTINGS["TFT"].items() <= plan_of(fd, inputs, method="tma").params.given().items()
     with pytest.raises(tt.InvalidParams, match=r"swizzled TMA loads empty \(input 0: its pitch of 20476 bytes"):
         plan_of(fd, inputs, is_output_smem_transpose=False)
 
 
-def test_with_both_pitches_odd_a_fusion_uses_registers_and_a_copy_uses_runs():
-    assert plan_of(*summed(2, 1, (4095, 4097))).params.method == "registers"
+def test_with_both_pitches_odd_only_a_small_tensor_uses_registers():
+    assert plan_of(*summed(2, 1, (4095, 4097))).params.method == "runs"
+    assert plan_of(*summed(2, 1, (255, 257))).params.method == "registers"
     assert copy_plan((4095, 4097), (1, 0)).params.method == "runs"
 
 
 @pytest.mark.parametrize(("width", "swizzle"), [(8, 32), (16, 64), (32, 128)])
 def test_a_narrow_axis_gets_a_narrow_swizzle(width, swizzle):
-    assert by_tma(plan_of(*summed(1, 2, (65536, width)))) == {"input 0": swizzle}
+    assert by_tma(plan_of(*summed(1, 2, (65536, width)), method="tma")) == {"input 0": swizzle}
 
 
 @pytest.mark.parametrize("gpu", KNOWN_GPUS)
@@ -156,9 +157,10 @@ def test_illegal_parameters_are_named(params, message):
         copy_plan((4096, 4096), (1, 0), torch.float32, **params)
 
 
-def test_a_fusion_over_tiny_matrices_is_left_to_stock_nvfuser():
+def test_tiny_matrices_go_to_the_run_kernel_or_else_to_the_fallback():
+    assert plan_of(*summed(2, 1, (10**6, 4, 4))).params.method == "runs"
     with pytest.raises(tt.Unsupported, match="batch of 4 x 4 matrices"):
-        plan_of(*summed(2, 1, (10**6, 4, 4)))
+        plan_of(lambda x: T(x[..., ::2]), [meta(10**6, 4, 9)[..., :8]])
     assert plan_of(*summed(2, 1, (10**6, 4, 4)), method="registers").kernel.batch_rank == 1
 
 
@@ -195,9 +197,13 @@ def test_a_gather_across_several_axes_spreads_over_the_banks():
     assert tt.validators.bank_conflict_ways(copy_plan((9, 16, 870560), (2, 1, 0), torch.float16)) <= 6  # 18 unpadded
 
 
-def test_the_run_kernel_takes_only_copies():
-    with pytest.raises(tt.InvalidParams, match="not a plain copy"):
-        plan_of(*summed(2, 1), method="runs")
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [(lambda x: T(x[:, ::2]), "no contiguous axis"), (lambda x: T(x.flip(0)), "more than strides")],
+)
+def test_the_run_kernel_needs_runs(function, cause):
+    with pytest.raises(tt.InvalidParams, match=cause):
+        plan_of(function, [meta(64, 64)], method="runs")
 
 
 def test_an_older_gpu_is_refused():
@@ -206,10 +212,8 @@ def test_an_older_gpu_is_refused():
 
 
 def test_limits_are_refused_before_planning():
-    with pytest.raises(tt.Unsupported, match="129 tensors, and the limit is 128"):
+    with pytest.raises(tt.Unsupported, match="129 tensors, or different moves of them, and the limit is 128"):
         plan_of(*summed(128, 1))
-    with pytest.raises(tt.Unsupported, match="17 axes that cannot be merged, and the limit is 16"):
-        copy_plan([2] * 17, list(range(17))[::-1])
 
 
 def test_planning_and_validation_load_neither_torch_nor_nvfuser():

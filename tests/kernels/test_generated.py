@@ -53,7 +53,7 @@ def test_planning_ends_in_a_valid_plan_or_a_reason(kind):
 
     for_all(KINDS[kind](2**33), 900, 0, check)
     assert outcomes["tma"] > 10 and outcomes["registers"] > 10
-    assert min(outcomes.values()) >= 5 and len(outcomes) == {"copies": 3, "fusions": 2}[kind]
+    assert min(outcomes.values()) >= 5 and len(outcomes) == 3
 
 
 @pytest.mark.parametrize("number", range(2))

@@ -35,7 +35,7 @@ def test_the_watched_programs_cover_every_family():
     assert {plan.params.method for plan in found} == {"tma", "registers", "runs", "blocks"}
     runs = [plan.kernel for plan in found if plan.params.method == "runs"]
     assert {kernel.bulk for kernel in runs} == {False, True}
-    assert {any(kernel.halo) for kernel in runs if kernel.shift_step < kernel.vector} == {False, True}
+    assert {bool(s.halo) for kernel in runs for s in kernel.stores if s.shift_step < s.vector} == {False, True}
     assert {kernel.store_rank for kernel in runs} >= {1, 2, 4} and {kernel.itemsize for kernel in runs} >= {1, 2, 8, 16}
 
 

@@ -1,9 +1,11 @@
-"""The run kernel's gather, where a 16-byte vector crosses the end of an axis or a skew."""
+"""The run kernel: its gather, where a vector crosses the end of an axis or a skew, and its programs."""
 
 import pytest
 import torch
-from cases import Copy, Layout, check_case
+from cases import Copy, Fusion, Layout, check_case
+from support import FP8, T, assert_identical, meta, plan_of, random_bits
 
+import tma_transpose as tt
 from tma_transpose.ir.problem import dense_strides
 
 # The output's shape, its offset and the wanted run, in elements; then the jump steps that bytes get.
@@ -26,4 +28,62 @@ def test_a_vector_crosses_axes_and_skews(kind, dtype, device):
     source = Layout(dtype, shape, tuple(dense_strides(shape[::-1]))[::-1], 0)
     target = Layout(dtype, shape, tuple(dense_strides(shape)), offset)
     plan = check_case(Copy(source, target, {"method": "runs", "tile_size1": run, "tile_size2": 16}), device)
-    assert plan.kernel.jump_steps == tuple(min(step, plan.kernel.vector) for step in steps)
+    (store,) = plan.kernel.stores
+    assert plan.kernel.jump_steps(store) == tuple(min(step, store.vector) for step in steps)
+
+
+def dense(dtype, shape, offset=0):
+    return Layout(dtype, shape, tuple(dense_strides(shape)), offset)
+
+
+HALF, FLOAT = torch.bfloat16, torch.float32
+# The inputs, which are summed; and each output's dtype and order of axes.
+PROGRAMS = {
+    "two inputs": ([dense(HALF, (131, 67)), dense(HALF, (131, 67), 3)], [(HALF, (1, 0))]),
+    "both layouts, with a halo each way": ([dense(HALF, (131, 197)), dense(FLOAT, ())], [(FP8, (0, 1)), (FP8, (1, 0))]),
+    "a wider output": ([dense(torch.int8, (201, 48))], [(torch.float64, (1, 0)), (FLOAT, (0, 1))]),
+    "a narrower output": ([dense(torch.float64, (3, 333), 1)], [(torch.int8, (1, 0)), (HALF, (0, 1))]),
+    "a bias each way": ([dense(HALF, (5, 67, 49)), dense(HALF, (67, 1)), dense(FLOAT, (49,), 1)], [(HALF, (0, 2, 1))]),
+    "an input that lies as the output": (
+        [dense(HALF, (3, 72, 131)), Layout(HALF, (72, 131), (1, 72), 1)],
+        [(HALF, (0, 2, 1))],
+    ),
+    "tiny matrices": ([dense(FLOAT, (700, 3, 3))] * 2, [(FLOAT, (0, 2, 1)), (HALF, (2, 1, 0))]),
+}
+
+
+@pytest.mark.parametrize("kind", PROGRAMS)
+@pytest.mark.parametrize("bulk", [False, True])
+def test_it_carries_a_program(kind, bulk, device):
+    inputs, outputs = PROGRAMS[kind]
+    steps = [("neg", (0,)), *(("add", (len(inputs) + n - 1, n)) for n in range(1, len(inputs)))]
+    stored = [(len(inputs) + len(steps) - 1, dtype, dims) for dtype, dims in outputs]
+    params = {"method": "runs", "tile_size1": 32, "tile_size2": 32, "use_tma_load": bulk}
+    plan = check_case(Fusion(inputs, steps, stored, params, False), device)
+    assert plan.params.method == "runs" and ("halo" not in kind or all(plan.kernel.halo))
+
+
+def test_a_result_in_place_does_not_race_with_a_neighbours_halo(device, launches):
+    x = torch.randn(301, 1001, device=device)
+    out_t, expected = torch.empty(1001, 301, device=device), x * 2
+    tt.cast_transpose(x, torch.float32, 2.0, out=(x, out_t))
+    assert torch.equal(x, expected) and torch.equal(out_t, expected.T) and any(launches[0].kernel.halo)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "function"),
+    [
+        ((3000, 2, 2), torch.uint8, T),
+        ((2,) * 17, torch.int16, lambda x: T(x, tuple(range(17))[::-1])),
+        ((600, 701, 1), torch.uint8, lambda x: x.expand(-1, -1, 3).contiguous()),
+    ],
+)
+def test_tiny_matrices_many_axes_and_repeats_are_its_work(shape, dtype, function, device, launches):
+    x = random_bits(shape, dtype, device)
+    assert_identical(tt.fuse(function, strict=True)(x), function(x))
+    assert launches.names == ["tma_transpose_runs"]
+
+
+def test_it_plans_as_many_axes_as_torch_has():
+    plan = plan_of(lambda x: T(x, tuple(range(28))[::-1]), [meta(*[2] * 28, dtype=torch.uint8)])
+    assert len(plan.kernel.tile) == 28

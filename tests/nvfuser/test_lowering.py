@@ -192,7 +192,8 @@ def test_the_flag_and_fuse_get_one_plan(workload):
         tt.explain(t, inputs) for t in (operation.function(workload.dims), operation.definition(workload.dims, inputs))
     )
     assert ours.params == flagged.params
-    assert (ours.kernel_name, flagged.kernel_name) == ("tma_transpose_tiles", "tma_transpose_nvfuser")
+    kinds = ("runs", "runs") if workload.group == "jobs" else ("tiles", "nvfuser")
+    assert [ours.kernel_name, flagged.kernel_name] == [f"tma_transpose_{kind}" for kind in kinds]
 
 
 @pytest.mark.parametrize("workload", [w for w in WORKLOADS if w.group in ("aligned", "fused")], ids=lambda w: w.name)

@@ -1,10 +1,14 @@
 """The workloads, and files of them as spreadsheets save them."""
 
+from dataclasses import replace
 from math import prod
 
 import pytest
 
-from tma_transpose.perf.workloads import SHIPPED, random_workloads, read_workloads
+import tma_transpose as tt
+from tma_transpose.perf.checking import check_outputs
+from tma_transpose.perf.operations import OPERATIONS
+from tma_transpose.perf.workloads import SHIPPED, parse_workload, random_workloads, read_workloads
 
 CLEAN = "name,dtype,shape,dims\nmine,float16,64 32,1 0\n"
 
@@ -47,6 +51,29 @@ def test_the_shipped_and_the_random_workloads():
         "ragged",
         "narrow",
         "quantize",
+        "jobs",
     }
     assert list(random_workloads(50)) == (some := list(random_workloads(50)))
     assert all(1e6 <= 2 * prod(w.shape) * w.dtype.itemsize <= 1e9 for w in some)
+
+
+# A small shape for each job, where the shipped one cannot simply be cut down.
+SMALL = {"pixel_shuffle": (2, 8, 9, 16), "patchify": (2, 3, 32, 48), "qkv_split": (2, 9, 3, 4, 16), "swiglu": (40, 96)}
+
+
+@pytest.mark.parametrize("job", [w for w in read_workloads() if w.group == "jobs"], ids=lambda job: job.name)
+def test_a_job_is_one_kernel_and_right(job, device, launches):
+    function = OPERATIONS[job.op].function(job.dims)
+    method = tt.explain(function, job.inputs("meta")).params.method
+    if device != "cuda":
+        cut = [size if size < 20 else 16 + size % 8 for size in job.shape[:12]]
+        job = replace(job, shape=SMALL.get(job.op, tuple(cut)), dims=tuple(dim for dim in job.dims if dim < 12))
+    inputs = job.inputs(device)
+    fused = tt.fuse(OPERATIONS[job.op].function(job.dims), tt.TransposeParams(method=method), strict=True)
+    check_outputs("fuse", job, inputs, fused(*inputs))
+    assert len(launches) == 1
+
+
+def test_a_job_refuses_a_shape_that_it_cannot_take():
+    with pytest.raises(ValueError, match="op 'patchify' does not take float32 of shape '64 64'"):
+        parse_workload("64 64", "", "float32", "patchify")

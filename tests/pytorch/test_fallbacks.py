@@ -44,7 +44,7 @@ def test_a_kernel_that_does_not_compile_warns_with_what_to_report(name, broken_r
 def test_so_does_a_plan_of_our_own_that_a_validator_rejects(name, emulated, monkeypatch):
     monkeypatch.setattr(Buffer, "alignment", 2**20 - 1)
     x = torch.randn(32, 48)
-    with pytest.warns(tt.FaultWarning, match=r"(?s)barrier.*Please report it with: H100, Problem\("):
+    with pytest.warns(tt.FaultWarning, match=r"(?s)shared buffer.*Please report it with: H100, Problem\("):
         assert torch.equal(CALLS[name](x), x.T)
 
 

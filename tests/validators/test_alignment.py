@@ -111,7 +111,8 @@ def test_the_driver_refuses_the_same_maps():
 def test_a_run_that_lands_at_another_offset_is_rejected():
     x = meta(1001, 1003, dtype=torch.float16)
     plan = plan_of(T, [x], method="runs")
-    shifted = replace(plan.kernel, shared_strides=tuple(stride + 2 for stride in plan.kernel.shared_strides))
+    (load,) = plan.kernel.loads
+    shifted = replace(plan.kernel, loads=(replace(load, shared_strides=tuple(s + 2 for s in load.shared_strides)),))
     with pytest.raises(tt.ValidationError, match="equal modulo 16"):
         validate(replace(plan, kernel=shifted))
 

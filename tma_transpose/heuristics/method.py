@@ -4,10 +4,10 @@ from math import gcd, prod
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.heuristics.memory import is_small
+from tma_transpose.heuristics.runs import has_a_fitting_tile
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Gpu
 from tma_transpose.planning.params import Method, TransposeParams
-from tma_transpose.planning.run_plan import runs_obstacle
 from tma_transpose.planning.sides import (
     along_output,
     arranged,
@@ -26,6 +26,8 @@ RUNS_MIN_BYTES = 1_000_000
 SHIFT_MIN_BYTES_PER_SM = 64 * 1024
 MIN_ROW_BYTES = 64  # with shorter ones a box is mostly empty, while a run kernel's tile joins them over more axes
 MIN_MATRIX_BYTES = 2048  # a tile kernel's block takes at most one matrix of a batch, and less leaves its threads idle
+MIN_ACCESS_BYTES = 8  # a tile kernel with narrower ones reaches 20 to 75% of copy speed
+WAVE_OF_BLOCKS = 4  # on each SM
 MIN_FUSED_MATRIX_BYTES = 1024  # read and written. At half of this, tiles reach 40% of copy speed.
 
 
@@ -50,22 +52,46 @@ def workable_modes(problem: Problem, gpu: Gpu) -> list[bool]:
 
 
 def fastest_method(problem: Problem, gpu: Gpu, may_use_runs: bool) -> Method:
-    if may_use_runs and runs_obstacle(problem) is None and problem.moved_bytes >= RUNS_MIN_BYTES:
-        return _method_for_copy(problem, gpu)
-    _refuse_tiny_matrices(problem)
+    is_tiny = _has_tiny_matrices(problem, gpu)
+    if may_use_runs and (is_tiny or problem.moved_bytes >= RUNS_MIN_BYTES) and has_a_fitting_tile(problem):
+        if problem.program.is_copy and problem.inputs[0].is_tiled and not is_tiny:
+            return _method_for_copy(problem, gpu)
+        if is_tiny or _starves_a_tile_kernel(problem):
+            return "runs"
+    if is_tiny:
+        _refuse_tiny_matrices(problem)
     return "tma" if is_transpose(problem) and _tma_beats_registers(problem, gpu) else "registers"
+
+
+def _has_tiny_matrices(problem: Problem, gpu: Gpu) -> bool:
+    """And more of them than one wave of blocks takes."""
+    matrices = prod(along_output(problem).sizes[:-2])
+    return problem.moved_bytes // matrices < MIN_FUSED_MATRIX_BYTES and matrices > WAVE_OF_BLOCKS * gpu.multiprocessors
 
 
 def _refuse_tiny_matrices(problem: Problem) -> None:
     """Stock nvFuser asserts on an offset pointer, so those stay with us, however slow."""
-    tiled = along_output(problem)
-    matrix_bytes = problem.moved_bytes // prod(tiled.sizes[:-2])
-    is_aligned = all(operand.alignment == VECTOR_BYTES for operand in problem.operands)
-    if matrix_bytes < MIN_FUSED_MATRIX_BYTES and problem.moved_bytes >= RUNS_MIN_BYTES and is_aligned:
+    rows, columns = along_output(problem).sizes[-2:]
+    if problem.moved_bytes >= RUNS_MIN_BYTES and all(operand.alignment == VECTOR_BYTES for operand in problem.inputs):
         raise Unsupported(
-            f"it is a batch of {tiled.sizes[-2]} x {tiled.sizes[-1]} matrices, too small to fill a block each. "
+            f"it is a batch of {rows} x {columns} matrices, too small to fill a block each. "
             "method='registers' runs it all the same."
         )
+
+
+def _starves_a_tile_kernel(problem: Problem) -> bool:
+    """Whether its matrices are small or lie apart, or some tensor's rows are short or allow only narrow accesses."""
+    tiled = along_output(problem)
+    if not is_transpose(problem) and len({tuple(o.axes_inside_out) for o in problem.operands if o.is_tiled}) > 1:
+        return True
+    if tiled.moved_bytes // prod(tiled.sizes[:-2]) < 2 * MIN_MATRIX_BYTES:
+        return True
+    for operand in (operand for operand in problem.operands if operand.is_tiled):
+        row = problem.sizes[axis := operand.axes_inside_out[0]]
+        access = gcd(row, operand.widest_vector(axis))
+        if row * operand.itemsize < MIN_ROW_BYTES or access * operand.itemsize < MIN_ACCESS_BYTES:
+            return True
+    return False
 
 
 def _tma_beats_registers(problem: Problem, gpu: Gpu) -> bool:

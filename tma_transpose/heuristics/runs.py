@@ -5,15 +5,16 @@ The costs are a fit to a sweep on an H100, which docs/performance.md describes.
 
 from itertools import product
 from math import inf, prod
-from operator import itemgetter
+from operator import add, itemgetter
 
 from tma_transpose.heuristics.memory import is_small, load_policy, resident_blocks
 from tma_transpose.ir.integers import ceil_div
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.planning.gpu import LINE_BYTES, MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
+from tma_transpose.planning.plan import arena_bytes
 from tma_transpose.planning.run_kernel import RunKernel
-from tma_transpose.planning.run_plan import lay_out, run_rank, runs_obstacle, starts_aligned, tile_extents
+from tma_transpose.planning.run_plan import lay_out, leaders, run_rank, runs_obstacle, starts_aligned, tile_extents
 from tma_transpose.validators.bank_conflicts import access_costs
 
 RUN_BYTES = [2**power for power in range(6, 15)]
@@ -43,24 +44,33 @@ TINY_SHARE_OF_L2 = 1 / 3
 TINY_BULK_MIN_BYTES = 160  # evict_first needs a bulk copy, and repays a shorter one
 
 
+def has_a_fitting_tile(problem: Problem) -> bool:
+    """With many operands, or many layouts among them, even the shortest runs make too large a tile."""
+    if runs_obstacle(problem):
+        return False
+    tile = tile_extents(problem, *(RUN_BYTES[0] // side.itemsize for side in leaders(problem)[::-1]))
+    held = arena_bytes(lay_out(problem, tile, SECTOR_BYTES).buffers)
+    return max(held, prod(tile) * _itemsize(problem)) <= 2 * MAX_TILE_BYTES
+
+
 def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> TransposeParams:
     if runs_obstacle(problem):
         return params  # the plan says why
-    source = problem.inputs[0]
-    sizes = [run // source.itemsize for run in RUN_BYTES]
-    wanted = product(*([given] if given else sizes for given in (params.tile_size1, params.tile_size2)))
+    sides = zip((params.tile_size1, params.tile_size2), leaders(problem)[::-1], strict=True)
+    wanted = product(*([given] if given else [run // side.itemsize for run in RUN_BYTES] for given, side in sides))
     candidates = {tile_extents(problem, *runs): runs for runs in wanted}
     kernel = _least_wasteful(problem, gpu, list(candidates))
-    tile, vectors = kernel.tile, kernel.store_runs * kernel.store_vectors
+    tile, vectors = kernel.tile, kernel.most_vectors
     # Four vectors spread a thread's index arithmetic well, but leave a small tile too few threads to hide its gather.
     chunks = min(2 if vectors <= 2 * MAX_THREADS_AT_TWO_VECTORS else 4, vectors // (2 * WARP))
     chunks = max(chunks, ceil_div(vectors, MAX_THREADS_PER_BLOCK))
     is_tiny = problem.moved_bytes <= TINY_SHARE_OF_L2 * gpu.l2_bytes
     least_bulk = TINY_BULK_MIN_BYTES if is_tiny else BULK_MIN_BYTES
-    is_bulk = kernel.load_vectors * VECTOR_BYTES >= least_bulk or params.cache_policy not in (None, "normal")
+    busiest = max(kernel.loads, key=lambda load: load.runs)
+    is_bulk = busiest.vectors * VECTOR_BYTES >= least_bulk or params.cache_policy not in (None, "normal")
     params = params.filled(use_tma_load=is_bulk)
-    # Gathering single bytes takes long enough that the memory would idle under a cap.
-    is_capped = source.itemsize > 1 and not is_tiny
+    # Gathering single bytes, or computing, takes long enough that the memory would idle under a cap.
+    is_capped = _itemsize(problem) > 1 and problem.program.is_copy and not is_tiny
     return params.filled(
         is_output_smem_transpose=False,
         use_tma_store=False,
@@ -74,43 +84,55 @@ def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpos
     )
 
 
+def _itemsize(problem: Problem) -> float:
+    """Of the copy that would move as many bytes for each element."""
+    return problem.moved_bytes / 2 / prod(problem.sizes)
+
+
+def _staged_bytes(problem: Problem, tile: tuple[int, ...]) -> int:
+    return sum(prod(tile[axis] for axis in operand.axes_inside_out) * operand.itemsize for operand in problem.inputs)
+
+
 def _least_wasteful(problem: Problem, gpu: Gpu, tiles: list[tuple[int, ...]]) -> RunKernel:
-    fitting = [tile for tile in tiles if prod(tile) * problem.inputs[0].itemsize <= MAX_TILE_BYTES]
+    fitting = [tile for tile in tiles if _staged_bytes(problem, tile) <= MAX_TILE_BYTES]
     kernels = (lay_out(problem, tile, SECTOR_BYTES) for tile in fitting or [min(tiles, key=prod)])
     ranked = sorted(((_waste(problem, gpu, kernel), kernel) for kernel in kernels), key=itemgetter(0))
     best, least = ranked[0][1], inf
     for waste, kernel in ranked:
         if waste >= least:  # counting conflicts is slow, and they only add
             break
-        if (total := waste + _conflict_waste(gpu, kernel)) < least:
+        if (total := waste + _conflict_waste(problem, gpu, kernel)) < least:
             best, least = kernel, total
     return best
 
 
-def _conflict_waste(gpu: Gpu, kernel: RunKernel) -> float:
+def _conflict_waste(problem: Problem, gpu: Gpu, kernel: RunKernel) -> float:
     """Shared memory makes one pass a cycle. Past a share of that, the gather sets the pace and DRAM waits."""
     passes = sum(cost.wavefronts for cost in access_costs(kernel))
-    cycles = 2 * prod(kernel.tile) * kernel.itemsize / gpu.bytes_per_sm_second * CYCLES_PER_SECOND
+    cycles = 2 * prod(kernel.tile) * _itemsize(problem) / gpu.bytes_per_sm_second * CYCLES_PER_SECOND
     return CONFLICT_COST * max(passes / cycles - FREE_GATHER_SHARE, 0)
 
 
 def _waste(problem: Problem, gpu: Gpu, kernel: RunKernel) -> float:
     """The share by which this tile is expected to be slower than a copy."""
-    (source, target), tile, halo = problem.operands, kernel.tile, kernel.halo
-    tile_bytes, tiles = prod(tile) * source.itemsize, problem.count_tiles(tile)
-    used_bytes = problem.moved_bytes / 2 / tiles
-    starts_on_lines = starts_aligned(problem, source, tile, run_rank(problem, source, tile), LINE_BYTES)
-    small = is_small(problem, gpu)
-    load_cost = LOAD_COST if starts_on_lines and not small else SPLIT_LOAD_COST
-    halo_cost = HALO_COST / source.itemsize + small * SMALL_HALO_COST
-    store_cost = STORE_COST + bool(kernel.store_granule) * (SHIFT_COST + (0 if any(halo) else SPLIT_SECTOR_COST))
-    row_bytes = prod(problem.sizes[-kernel.store_rank :]) * source.itemsize
+    tile, itemsize, small = kernel.tile, _itemsize(problem), is_small(problem, gpu)
+    tile_bytes, tiles = prod(tile) * itemsize, problem.count_tiles(tile)
+    used_bytes, halo_cost = problem.moved_bytes / 2 / tiles, HALO_COST / itemsize + small * SMALL_HALO_COST
+    in_runs = 0.0  # bytes for each element
+    for operand in (operand for operand in problem.inputs if any(operand.strides)):
+        starts_on_lines = starts_aligned(problem, operand, tile, run_rank(problem, operand, tile), LINE_BYTES)
+        cost = LOAD_COST if starts_on_lines and not small else SPLIT_LOAD_COST
+        in_runs += (
+            cost / _run_length(problem, operand, tile) * prod(tile[a] for a in operand.axes_inside_out) / prod(tile)
+        )
+    for operand, store in zip(problem.outputs, kernel.stores, strict=True):
+        cost = STORE_COST + bool(store.granule) * (SHIFT_COST + (0 if store.halo else SPLIT_SECTOR_COST))
+        in_runs += cost / _run_length(problem, operand, tile)
+        in_runs += CUT_COST * (store.shift_step < store.vector) / prod(problem.sizes[axis] for axis in store.order)
     return (
-        load_cost / _run_bytes(problem, source, tile)
-        + store_cost / _run_bytes(problem, target, tile)
-        + CUT_COST * (kernel.shift_step < kernel.vector) / row_bytes
-        + halo_cost * (prod(kernel.loaded) / prod(tile) - 1) / source.itemsize
-        + IDLE_THREAD_COST * (tile_bytes / used_bytes - 1) / source.itemsize
+        in_runs / itemsize
+        + halo_cost * (prod(map(add, tile, kernel.halo)) / prod(tile) - 1) / itemsize
+        + IDLE_THREAD_COST * (tile_bytes / used_bytes - 1) / itemsize
         + BLOCK_COST_BYTES / used_bytes
         + TILE_COST_PER_BYTE * tile_bytes
         + SMALL_TILE_COST_PER_ELEMENT * small * prod(tile)
@@ -118,7 +140,7 @@ def _waste(problem: Problem, gpu: Gpu, kernel: RunKernel) -> float:
     )
 
 
-def _run_bytes(problem: Problem, operand: Operand, tile: tuple[int, ...]) -> float:
-    """On average, partial tiles included."""
+def _run_length(problem: Problem, operand: Operand, tile: tuple[int, ...]) -> float:
+    """Elements on average, partial tiles included."""
     axes = operand.axes_inside_out[: run_rank(problem, operand, tile)]
-    return operand.itemsize * prod(problem.sizes[axis] / ceil_div(problem.sizes[axis], tile[axis]) for axis in axes)
+    return prod(problem.sizes[axis] / ceil_div(problem.sizes[axis], tile[axis]) for axis in axes)

@@ -24,6 +24,7 @@ MAX_INPUT_BYTES = 32 * 1024  # for one block, shared among the inputs, so that f
 MAX_PLAIN_SIDE = 4096  # with no box to limit it, a single axis can fill a tile
 THREADS = 256  # 128 are as fast on copies, and slower with arithmetic; 512 gain nothing
 SMALL_THREADS = 128  # 16 blocks then fit on an SM, which takes a small tensor in one wave
+STREAMED_VECTORS = 2  # of each tensor for each thread, where nothing is transposed
 SWIZZLE_ROWS = 8  # after which its pattern repeats
 STREAMING_LANES = 16  # along the free side. They read 16 bytes each, which gains 1 to 2 points on a large tensor.
 # With a dearer operation a block computes for so long that a cap on blocks would leave the memory idle.
@@ -91,7 +92,9 @@ def _wanted_tile(problem: Problem, gpu: Gpu, params: TransposeParams, operands: 
     widest, narrowest = operands.widest_free, operands.narrowest_crossing
     line, long_row = LINE_BYTES // narrowest, INPUT_ROW_BYTES // widest
     if not operands.staged:
-        if operands.fit_at_once or not is_transpose(problem):
+        if not is_transpose(problem):
+            return THREADS * STREAMED_VECTORS * VECTOR_BYTES // widest, 1
+        if operands.fit_at_once:
             return max(LINE_BYTES // widest, 2 * MIN_ROWS), line
         # One sub-tile for each thread, as wide as the input's alignment allows.
         width = gcd(problem.sizes[-2], VECTOR_BYTES // narrowest)
@@ -154,9 +157,11 @@ def _fitted(
 def _special_sub_tile(
     problem: Problem, params: TransposeParams, operands: Operands, tile1: int, tile2: int
 ) -> TransposeParams:
-    """Two cases that `_deal_to_threads` would serve worse. A caller who shapes the sub-tile gets neither."""
+    """Three cases that `_deal_to_threads` would serve worse. A caller who shapes the sub-tile gets none."""
     if params.given().keys() & {"elements_per_chunk", "sub_tile_width", "chunks_per_thread"}:
         return params
+    if not is_transpose(problem):
+        return params.filled(sub_tile_width=1)
     if _streams(problem, params, operands, tile1, tile2):
         params = params.filled(lanes_along_free_side=STREAMING_LANES)
     # A full tensor map has no axis left to interleave rows, so lanes take neighbouring ones. Plain accesses of a single

@@ -102,6 +102,14 @@ class Program:
         return len(self.steps) == len(self.results) == 1
 
     @property
+    def loads_of_results(self) -> list[set[int]]:
+        """The operands that each result depends on."""
+        loads: list[set[int]] = []
+        for step in self.steps:
+            loads.append({int(step.detail)} if step.op == "load" else set().union(*(loads[s] for s in step.sources)))
+        return [loads[result] for result in self.results]
+
+    @property
     def costs(self) -> list[int]:
         return [OPERATIONS[step.op].cost for step in self.steps if step.op in OPERATIONS]
 
@@ -129,6 +137,10 @@ class Problem:
     def span_of(self, operand: Operand) -> int:
         return operand.stages[-1].reach.stop if operand.stages else span(self.sizes_of(operand), operand.strides)
 
+    def bytes_of(self, operand: Operand) -> int:
+        pairs = zip(self.sizes_of(operand), operand.strides, strict=True)
+        return prod(size for size, stride in pairs if stride) * operand.itemsize
+
     def vector_of(self, operand: Operand, axis: int, wanted: int) -> int:
         """How many of `wanted` elements along `axis` one access can take. Negative if they lie backwards."""
         if not operand.stages:
@@ -155,13 +167,7 @@ class Problem:
     @property
     def moved_bytes(self) -> int:
         reads = 2 if self.recipe and self.recipe.measures_first and self.recipe.stage == "all" else 1
-        return sum(
-            prod(size for size, stride in zip(self.sizes_of(o), o.strides, strict=True) if stride)
-            * o.itemsize
-            * (1 if o.is_output else reads)
-            for o in self.operands
-            if o.role != "mask"
-        )
+        return sum(self.bytes_of(o) * (1 if o.is_output else reads) for o in self.operands if o.role != "mask")
 
     @property
     def needs_wide_indices(self) -> bool:

@@ -38,7 +38,10 @@ def block_source(kernel: BlockKernel) -> Source:
     moves = {operand: move for operand, move in enumerate(kernel.moves) if move}
     scalars = [*scalar_declarations(program), "float amaxFloor", "long long rows", "long long columns"]
     parameters = {
-        **{Parameter("tensor", n, tuple(range(rank))): tensor_declaration(n, m) for n, m in enumerate(kernel.moves)},
+        **{
+            Parameter("tensor", n, tuple(range(rank))): tensor_declaration(n, rank, m)
+            for n, m in enumerate(kernel.moves)
+        },
         **{Parameter("scalar", n): text for n, text in enumerate(scalars)},
     }
     arguments = [

@@ -9,6 +9,8 @@ from tma_transpose.kernels.program_source import unconverted
 from tma_transpose.kernels.source import struct
 from tma_transpose.planning.tile_kernel import Move
 
+SHORT_PARAMETER_NUMBERS = 30  # with the pointer, 128 bytes
+
 
 def move_structs(
     program: Program, moves: Mapping[int, Move], more: Mapping[int | None, Mapping[str, int]]
@@ -38,8 +40,11 @@ def _chain(move: Move) -> str:
     return reduce("Then<{}, {}>".format, stages) if stages else "NoStages"
 
 
-def tensor_declaration(operand: int, move: Move | None) -> str:
-    return f"const {f'Tensor<Move{operand}::Chain>' if move else 'Strided'} tensor{operand}"
+def tensor_declaration(operand: int, rank: int, move: Move | None = None) -> str:
+    """A long parameter is copied to local memory unless it is a grid constant, which slows a short one."""
+    numbers = 2 * rank + sum(2 + 5 * digits for digits, _ in (move.stages if move else ()))
+    kind = f"Tensor<Move{operand}::Chain>" if move else "Strided"
+    return f"const {'__grid_constant__ ' * (numbers > SHORT_PARAMETER_NUMBERS)}{kind} tensor{operand}"
 
 
 def move_argument(operand: int, move: Move) -> str:

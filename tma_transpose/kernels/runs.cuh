@@ -1,219 +1,158 @@
-// The kernel that planning/run_kernel.py describes. run_source.py defines its constants.
-using Item = WordOf<16 / kVector>::Type;
+// The kernel that planning/run_kernel.py describes. run_source.py defines its constants, loads, stores and program.
+// Once the inputs' runs are in shared memory, each output gathers its operands from there, a vector at a time.
+#include <run_inputs.cuh>
 
-struct Strided {
-  Item* data;
-  Index sizes[kRank], strides[kRank];
-};
+template <class T, int kCount> struct Items { T items[kCount]; };
 
-struct alignas(16) Gathered {
-  Item items[kVector];
-};
-
-// Contiguous bytes of the input, widened to 16-byte bounds.
-struct Run {
-  const char* from;
-  int to, bytes;
-};
-
-__device__ inline int sharedOffset(int axis, unsigned index) {
-  constexpr int strides[] = SHARED_STRIDES;
-  return index * strides[axis] + (axis == kRank - 1 ? index / kVector * kSkew : 0);
+template <class T> __device__ inline T itemAt(unsigned address) {
+  return bitCast<T>(*reinterpret_cast<const typename WordOf<sizeof(T)>::Type*>(sharedPointer(address)));
 }
 
-// `first` is the index of the first element loaded, which a halo can make negative.
-__device__ inline Run findRun(const Strided& in, const Index* first, const Item* corner, unsigned run) {
-  constexpr int order[] = INPUT_ORDER, loaded[] = LOADED, strides[] = SHARED_STRIDES;
-  constexpr int last = order[kLoadRank - 1];
-  constexpr unsigned pieces = (loaded[last] + kLoadRows - 1) / kLoadRows;
-  int begin = run % pieces * kLoadRows;
-  int end = min(Index(min(begin + kLoadRows, loaded[last])), in.sizes[last] - first[last]);
-  if (kHaloAxis == last) begin = max(Index(begin), -first[last]);
-  bool exists = begin < end;
-  Index offset = begin * (strides[last] / int(sizeof(Item)));
-  int to = uintptr_t(corner) % 16 + sharedOffset(last, begin);
-  run /= pieces;
-  FOR_RANGE(place, kLoadRank, kRank) {
-    int axis = order[place], index = place == kRank - 1 ? run : run % loaded[axis];
-    run /= loaded[axis];
-    exists &= first[axis] + index < in.sizes[axis] && (axis != kHaloAxis || first[axis] + index >= 0);
-    offset += index * in.strides[axis];
-    to += sharedOffset(axis, index);
+// Elements that lie side by side. Off a 16-byte bound it reads one more vector, and shifts them all.
+template <class T, int kCount, int kAlignment> __device__ inline Items<T, kCount> neighboursAt(unsigned address) {
+  constexpr int perWord = kCount * sizeof(T) < 16 ? kCount : 16 / sizeof(T), words = kCount / perWord;
+  using Piece = Vector<T, perWord>;
+  constexpr bool isShifted = kAlignment < perWord * sizeof(T);
+  Piece pieces[words + isShifted];
+  FOR_RANGE(i, 0, words + isShifted)
+    pieces[i] = Piece::of(loadShared<typename Piece::Word>(sharedPointer((isShifted ? address & ~15 : address) + 16 * i)));
+  if constexpr (isShifted) {
+    auto at = [&](int i) -> unsigned& { return pieces[i / 4].registers[i % 4]; };
+    FOR_RANGE(i, 0, 4 * words + 2) at(i) = address & 8 ? at(i + 2) : at(i);
+    if (kAlignment < 8) FOR_RANGE(i, 0, 4 * words + 1) at(i) = address & 4 ? at(i + 1) : at(i);
+    if (kAlignment < 4) FOR_RANGE(i, 0, 4 * words) at(i) = __funnelshift_r(at(i), at(i + 1), address * 8);
   }
-  int lead = to % 16;
-  int bytes = (lead + (end - begin) * strides[last] + 15) & ~15;
-  return {reinterpret_cast<const char*>(corner + offset) - lead, to - lead, exists ? bytes : 0};
+  Items<T, kCount> found;
+  FOR_RANGE(i, 0, kCount) found.items[i] = pieces[i / perWord][i % perWord];
+  return found;
 }
 
-// Where a run's last 16 bytes would pass the tensor's end, copies them bytewise and takes them off the run.
-__device__ inline void clipRun(const Strided& in, Run& run, char* shared) {
-  if constexpr (kRaggedEnd) {
-    const Item* end = in.data + 1;
-    FOR_RANGE(axis, 0, kRank) end += (in.sizes[axis] - 1) * in.strides[axis];
-    if (!run.bytes || run.from + run.bytes <= reinterpret_cast<const char*>(end)) return;
-    run.bytes -= 16;
-#pragma unroll 1
-    for (int i = run.bytes; run.from + i < reinterpret_cast<const char*>(end); ++i) shared[run.to + i] = run.from[i];
+template <class Store> struct Output {
+  using Type = typename Store::Type;
+  static constexpr int kVector = 16 / sizeof(Type), kRunRank = Store::kRunRank, kLast = Store::axis(kRunRank - 1);
+  static constexpr int kLead = haloOf(kLast) * Store::kRow;  // elements of a loaded run before the stored one
+  const Strided& tensor;
+  const Tile& tile;
+  Type* corner;
+
+  // A run of the output.
+  struct Row {
+    Type* to;
+    int indices[kRank];  // in the loaded tile, along the axes that it does not span
+    int shift;           // elements from the bound on which its vectors start to its first element
+    bool exists;
+  };
+
+  __device__ Output(const Strided& tensor, const Tile& tile) : tensor(tensor), tile(tile), corner((Type*)tensor.data) {
+    FOR_RANGE(axis, 0, kRank) corner += tile.origin[axis] * tensor.strides[axis];
   }
-}
 
-__device__ inline void loadTile(const Strided& in, const Index* first, const Item* corner, char* shared) {
-  if constexpr (kBulk) {
-    constexpr int issuers = kLoadRuns < kThreads ? kLoadRuns : kThreads;
-    char* barrier = shared + kBarrierOffset;
-    if (threadIdx.x == 0) initBarrier(barrier, issuers);
-    __syncthreads();
-    if (threadIdx.x < issuers) {
-      for (unsigned index = threadIdx.x; index < kLoadRuns; index += kThreads) {
-        Run run = findRun(in, first, corner, index);
-        clipRun(in, run, shared);
-        if (run.bytes) copyBulk(shared + run.to, run.from, run.bytes, barrier);
-      }
-      arriveAt(barrier);
+  __device__ Row findRow(unsigned run) const {
+    Row row{corner, {}, 0, true};
+    Index offset = 0;
+    FOR_RANGE(place, kRunRank, kRank) {
+      int axis = Store::axis(place), index = run % extentOf(axis);
+      run /= extentOf(axis);
+      row.exists &= tile.origin[axis] + index < tile.sizes[axis];
+      row.indices[axis] = index + haloOf(axis);
+      offset += index * tensor.strides[axis];
     }
-    waitAt(barrier);
-  } else {
-    constexpr unsigned count = kLoadRuns * kLoadVectors;
+    row.to += offset;
+    row.shift = (uintptr_t(row.to) & (Store::kGranule ? Store::kGranule - 1 : 0)) / sizeof(Type);
+    return row;
+  }
+
+  // Where an input has the element at `position` along a row.
+  template <class Load> __device__ unsigned addressIn(const Input<Load>& input, const Row& row, int position) const {
+    unsigned address = sharedAddress(tile.shared) + input.cornerOffset(), rest = position + kLead;
+    FOR_RANGE(place, kRunRank, kRank) address += input.sharedOffset(Store::axis(place), row.indices[Store::axis(place)]);
+    FOR_RANGE(place, 0, kRunRank - 1) {
+      address += input.sharedOffset(Store::axis(place), rest % extentOf(Store::axis(place)));
+      rest /= extentOf(Store::axis(place));
+    }
+    return address + input.sharedOffset(kLast, rest);
+  }
+
+  template <class Load> __device__ auto one(const Input<Load>& input, const Row& row, int position) const {
+    return Load::kAxes ? itemAt<typename Load::Type>(addressIn(input, row, position)) : input.only;
+  }
+
+  // Bit i is set where `index + i` is a multiple of `period`, for 0 < i < kVector.
+  __device__ static unsigned multiplesAfter(unsigned index, unsigned period) {
+    unsigned comb = 0;
+    FOR_RANGE(i, 0, kVector) comb |= unsigned(i % period == 0) << i;
+    return comb << min(period - index % period, unsigned(kVector));
+  }
+
+  // Dividing for each element would make a gather of bytes slower than DRAM. So it steps along the inner axis, and
+  // jumps where a mask says so. Place 0 is for the skews, and the others for the ends of the run's inner axes.
+  template <class Load> __device__ auto gather(const Input<Load>& input, const Row& row, int position) const {
+    using T = typename Load::Type;
+    constexpr int inner = Store::axis(0), alignment = Store::alignment(Load::kPlace);
+    unsigned address = addressIn(input, row, position);
+    if constexpr (alignment > 0) {
+      return neighboursAt<T, kVector, alignment>(address);
+    } else {
+      unsigned index = position + kLead, period = 1, masks[kRunRank];
+      int jumps[kRunRank] = {inner == Load::kSkewAxis ? 16 : 0};
+      masks[0] = multiplesAfter(kRunRank > 1 ? index % extentOf(inner) : index, kVector);
+      FOR_RANGE(place, 1, kRunRank) {
+        int axis = Store::axis(place - 1);
+        masks[place] = multiplesAfter(index, period *= extentOf(axis));
+        jumps[place] = Load::stride(Store::axis(place)) - Load::stride(axis) - input.sharedOffset(axis, extentOf(axis) - 1);
+        if (place == 1) masks[0] &= masks[1] - 1;  // a row's end comes in place of its next skew
+      }
+      Items<T, kVector> found;
+      FOR_RANGE(i, 0, kVector) {
+        FOR_RANGE(place, 0, kRunRank) {
+          if (i && i % Store::jumpStep(place) == 0 && jumps[place]) addIfSet(address, jumps[place], masks[place], 1u << i);
+        }
+        found.items[i] = Load::kAxes ? itemAt<T>(address + i * Load::stride(inner)) : input.only;
+      }
+      return found;
+    }
+  }
+
+  template <class... Gathered> __device__ static uint4 computed(const Program& program, const Gathered&... operands) {
+    decltype(Store::compute(program, operands.items[0]...)) values[kVector];
+    FOR_RANGE(i, 0, kVector) values[i] = Store::compute(program, operands.items[i]...);
+    return Vector<Type, kVector>::packing(values).word();
+  }
+
+  template <class... Inputs> __device__ __forceinline__ void store(const Program& program, const Inputs&... inputs) const {
+    constexpr unsigned count = Store::kRuns * Store::kVectors, group = Store::kGroup;
+    // The positions that this block may write. With a halo they start in the tile before.
+    int begin = Store::kHalo && tile.origin[kLast] ? -Store::kHalo * Store::kRow : 0;
+    int end = min(Index(extentOf(kLast)), tile.sizes[kLast] - tile.origin[kLast]) * Store::kRow;
     FOR_RANGE(step, 0, int((count + kThreads - 1) / kThreads)) {
       unsigned item = step * kThreads + threadIdx.x;
-      Run run = findRun(in, first, corner, item / kLoadVectors);
-      int at = item % kLoadVectors * 16;
-      Run piece{run.from + at, run.to + at, item < count && at < run.bytes ? 16 : 0};
-      clipRun(in, piece, shared);
-      if (piece.bytes) copyVector(shared + piece.to, piece.from);
+      Row row = findRow(item / group % Store::kRuns);
+      int position = (item / (group * Store::kRuns) * group + item % group) * kVector - row.shift;
+      if (item < count && row.exists && begin <= position && position + kVector <= end)
+        storeGlobal(row.to + position, computed(program, gather(inputs, row, position)...));
     }
-    waitForVectors();
-    __syncthreads();
-  }
-}
-
-// Where the element at `position` along a stored run lies in shared memory, both counted from the run's start.
-__device__ inline int gatherOffset(int position) {
-  constexpr int tile[] = TILE;
-  unsigned rest = position + kHalo * kStoreRow;
-  int offset = 0;
-  FOR_RANGE(place, 1, kStoreRank) {
-    offset += sharedOffset(kRank - place, rest % tile[kRank - place]);
-    rest /= tile[kRank - place];
-  }
-  return offset + sharedOffset(kRank - kStoreRank, rest);
-}
-
-// Bit i is set where `index + i` is a multiple of `period`, for 0 < i < kVector.
-__device__ inline unsigned multiplesAfter(unsigned index, unsigned period) {
-  unsigned comb = 0;
-  FOR_RANGE(i, 0, kVector) comb |= unsigned(i % period == 0) << i;
-  return comb << min(period - index % period, unsigned(kVector));
-}
-
-// Dividing for each element would make a gather of bytes slower than DRAM. So it steps along the last axis, and jumps
-// where a mask says so. Place 0 is for the skews, and the others for the ends of the run's inner axes.
-__device__ inline Gathered gatherVector(unsigned address, int position) {
-  constexpr int tile[] = TILE, strides[] = SHARED_STRIDES, steps[] = JUMP_STEPS;
-  unsigned index = position + kHalo * kStoreRow, period = 1, masks[kStoreRank];
-  int jumps[kStoreRank] = {kSkew};
-  masks[0] = multiplesAfter(kStoreRank > 1 ? index % tile[kRank - 1] : index, kVector);
-  FOR_RANGE(place, 1, kStoreRank) {
-    int axis = kRank - place;
-    masks[place] = multiplesAfter(index, period *= tile[axis]);
-    jumps[place] = strides[axis - 1] - strides[axis] - sharedOffset(axis, tile[axis] - 1);
-    if (place == 1) masks[0] &= masks[1] - 1;  // a row's end comes in place of its next skew
-  }
-  Gathered vector;
-  address += gatherOffset(position);
-  FOR_RANGE(i, 0, kVector) {
-    FOR_RANGE(place, 0, kStoreRank) {
-      if (i && i % steps[place] == 0 && jumps[place]) addIfSet(address, jumps[place], masks[place], 1u << i);
-    }
-    vector.items[i] = *reinterpret_cast<const Item*>(sharedPointer(address + i * strides[kRank - 1]));
-  }
-  return vector;
-}
-
-// Where a run of the output lies, in global and in shared memory.
-struct Row {
-  Item* to;
-  unsigned from;
-  int shift;  // elements from the bound on which its vectors start to its first element
-  bool exists;
-};
-
-__device__ inline Row findRow(const Strided& out, const Index* origin, Item* corner, unsigned from, unsigned run) {
-  constexpr int order[] = INPUT_ORDER, tile[] = TILE;
-  bool exists = true;
-  Index offset = 0;
-  FOR_RANGE(place, 0, kRank) {
-    int axis = order[place];
-    if (axis >= kRank - kStoreRank) continue;
-    int index = run % tile[axis];
-    run /= tile[axis];
-    exists &= origin[axis] + index < out.sizes[axis];
-    offset += index * out.strides[axis];
-    from += sharedOffset(axis, index);
-  }
-  Item* to = corner + offset;
-  return {to, from, int((uintptr_t(to) & (kStoreGranule ? kStoreGranule - 1 : 0)) / sizeof(Item)), exists};
-}
-
-__device__ inline void storeTile(const Strided& out, const Index* origin, unsigned shared) {
-  constexpr int tile[] = TILE;
-  constexpr int last = kRank - kStoreRank;
-  constexpr unsigned count = kStoreRuns * kStoreVectors;
-  Item* corner = out.data;
-  FOR_RANGE(axis, 0, kRank) corner += origin[axis] * out.strides[axis];
-  // The positions that this block may write. With a halo they start in the tile before.
-  int begin = kHalo && origin[last] ? -kHalo * kStoreRow : 0;
-  int end = min(Index(tile[last]), out.sizes[last] - origin[last]) * kStoreRow;
-
-  FOR_RANGE(step, 0, int((count + kThreads - 1) / kThreads)) {
-    unsigned item = step * kThreads + threadIdx.x;
-    Row row = findRow(out, origin, corner, shared, item / kStoreGroup % kStoreRuns);
-    int position = (item / (kStoreGroup * kStoreRuns) * kStoreGroup + item % kStoreGroup) * kVector - row.shift;
-    if (item < count && row.exists && begin <= position && position + kVector <= end) {
-      Gathered vector = gatherVector(row.from, position);
-      storeGlobal(row.to + position, reinterpret_cast<const uint4&>(vector));
-    }
+    if constexpr (kVector > 1) storeCutVectors(begin, end, program, inputs...);
   }
 
-  // The vectors that `begin` and `end` cut. A lane for each element lets a warp write each as one request.
-  constexpr bool isShifted = kShiftStep < kVector;
-  bool cutsBegin = isShifted && begin == 0;
-  bool cutsEnd = (isShifted || end % kVector) && !(kHalo && end == tile[last] * kStoreRow);
-  if (kVector == 1 || !(cutsBegin || cutsEnd)) return;
-  int cutBits = cutsBegin && cutsEnd;  // of a cut's number, the bits that say which end of its run it is
+  // Those that `begin` and `end` cut. A lane for each element lets a warp write each as one request.
+  template <class... Inputs>
+  __device__ __forceinline__ void storeCutVectors(int begin, int end, const Program& program, const Inputs&... inputs) const {
+    constexpr bool isShifted = Store::kShiftStep < kVector;
+    bool cutsBegin = isShifted && begin == 0;
+    bool cutsEnd = (isShifted || end % kVector) && !(Store::kHalo && end == extentOf(kLast) * Store::kRow);
+    if (!(cutsBegin || cutsEnd)) return;
+    int cutBits = cutsBegin && cutsEnd;  // of a cut's number, the bits that say which end of its run it is
 #pragma unroll 2
-  for (unsigned item = threadIdx.x; item < (kStoreRuns * kVector << cutBits); item += kThreads) {
-    Row row = findRow(out, origin, corner, shared, (item / kVector) >> cutBits);
-    bool isBegin = !cutsEnd || ((item / kVector) & cutBits);
-    int cut = (isBegin ? begin : end) + row.shift;
-    int start = cut & -kVector, position = start - row.shift + item % kVector;
-    bool isOurs = start != cut && 0 <= start && start < kStoreVectors * kVector;
-    if (row.exists && isOurs && begin <= position && position < end) {
-      row.to[position] = *reinterpret_cast<const Item*>(sharedPointer(row.from + gatherOffset(position)));
+    for (unsigned item = threadIdx.x; item < (Store::kRuns * kVector << cutBits); item += kThreads) {
+      Row row = findRow((item / kVector) >> cutBits);
+      bool isBegin = !cutsEnd || ((item / kVector) & cutBits);
+      int cut = (isBegin ? begin : end) + row.shift;
+      int start = cut & -kVector, position = start - row.shift + item % kVector;
+      bool isOurs = start != cut && 0 <= start && start < Store::kVectors * kVector;
+      if (row.exists && isOurs && begin <= position && position < end) {
+        auto value = Store::compute(program, one(inputs, row, position)...);
+        storeGlobal(row.to + position, Vector<Type, 1>::packing(&value).word());
+      }
     }
   }
-}
-
-extern "C" __global__ void __launch_bounds__(kThreads) tma_transpose_runs(const Strided in, const Strided out) {
-  alignas(1024) extern __shared__ char array[];
-  constexpr int order[] = GRID_ORDER, tile[] = TILE;
-  Index origin[kRank] = {}, first[kRank];
-  unsigned rest = kFlatGrid ? blockIdx.x : blockIdx.z;
-  FOR_RANGE(place, 0, kGridRank) {
-    int axis = order[place];
-    unsigned index = place ? blockIdx.y : blockIdx.x;
-    if (kFlatGrid || place >= 2) {
-      unsigned tiles = (in.sizes[axis] + (axis == kHaloAxis ? kHalo : 0) + tile[axis] - 1) / tile[axis];
-      index = place == kGridRank - 1 ? rest : rest % tiles;
-      rest /= tiles;
-    }
-    origin[axis] = Index(index) * tile[axis];
-  }
-  const Item* corner = in.data;
-  FOR_RANGE(axis, 0, kRank) {
-    first[axis] = origin[axis] - (axis == kHaloAxis ? kHalo : 0);
-    corner += first[axis] * in.strides[axis];
-  }
-  loadTile(in, first, corner, array);
-  storeTile(out, origin, sharedAddress(array) + uintptr_t(corner) % 16);
-}
+};

@@ -60,8 +60,18 @@ def constants(wide_indices: bool, numbers: Mapping[str, int], lists: Mapping[str
     yield from (f"#define {name} {{{', '.join(map(str, values))}}}" for name, values in lists.items())
 
 
-def struct(name: str, comment: str, types: Mapping[str, str], numbers: Mapping[str, int]) -> Iterator[str]:
+def struct(
+    name: str,
+    comment: str,
+    types: Mapping[str, str],
+    numbers: Mapping[str, int],
+    lists: Mapping[str, Sequence[int]] | None = None,
+) -> Iterator[str]:
+    """A list becomes a function, since device code cannot index a static member."""
     yield f"struct {name} {{  // {comment}"
     yield from (f"  using {alias} = {text};" for alias, text in types.items())
     yield f"  static constexpr int {', '.join(f'k{key} = {int(value)}' for key, value in numbers.items())};"
+    for key, values in (lists or {}).items():
+        table = f"constexpr int all[] = {{{', '.join(map(str, values))}}};"
+        yield f"  __device__ static constexpr int {key}(int i) {{ {table} return all[i]; }}"
     yield "};"

@@ -33,7 +33,7 @@ def check_outputs(candidate: str, workload: Workload, inputs: Sequence[Tensor], 
 
 def _tolerances(workload: Workload, dtype: torch.dtype, is_scale: bool) -> tuple[float, float]:
     """A scale follows one element of x, and so has the precision of x's dtype."""
-    if workload.op == "copy":
+    if workload.op == "copy" or not dtype.is_floating_point:
         return 0, 0
     epsilon = torch.finfo(workload.dtype if is_scale else dtype).eps * (4 if is_scale or dtype.itemsize > 1 else 1)
     return epsilon, 0 if is_scale else epsilon

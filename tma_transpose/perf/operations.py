@@ -13,6 +13,7 @@ import tma_transpose as tt
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.recipes import BLOCKS, WHOLE
 from tma_transpose.perf import quantize_peers
+from tma_transpose.perf.jobs import JOBS, swiglu
 
 Shape = tuple[int, ...]
 FP8 = torch.float8_e4m3fn
@@ -28,14 +29,14 @@ class Operation:
     casts_to: torch.dtype | None = None
     in_ours: Callable[..., Any] | None = None  # where it is not `in_torch`, fused. It takes only the inputs.
     block: str | None = None  # of its scales
-    has_amax: bool = False  # a cell of zero comes last among the inputs
+    others: Callable[[Tensor], list[Tensor]] | None = None  # its last inputs, from the first
 
     def inputs(self, shape: Shape, dims: Shape, dtype: torch.dtype, device: str) -> list[Tensor]:
         inputs = [random_tensor(shape, dtype, device)]
         if self.second_shape:
             second = self.second_shape(shape, tuple(shape[dim] for dim in dims))
             inputs.append(random_tensor(second, torch.float32 if self.casts_to else dtype, device))
-        return inputs + [torch.zeros((), device=device)] * self.has_amax
+        return inputs + (self.others(inputs[0]) if self.others else [])
 
     def moved_bytes(self, dims: Shape, inputs: Sequence[Tensor]) -> int:
         """A scale that spans a whole axis needs x twice."""
@@ -54,7 +55,7 @@ class Operation:
 
     def definition(self, dims: Shape, inputs: Sequence[Tensor]) -> Any:
         if self.in_nvfuser is None:
-            raise Unsupported("the flag does not quantize")
+            raise Unsupported("it is not written for nvFuser")
         return define(self.in_nvfuser, dims, inputs, self.casts_to or inputs[0].dtype)
 
 
@@ -90,11 +91,6 @@ def _stretched(ops: Any, small: Any, like: Any) -> Any:
 
 def _gelu(ops: Any, x: Any) -> Any:
     return ops.mul(ops.mul(x, 0.5), ops.add(ops.erf(ops.mul(x, math.sqrt(0.5))), 1.0))
-
-
-def _swiglu(x: Tensor) -> Tensor:
-    gate, up = x.chunk(2, -1)
-    return functional.silu(gate) * up
 
 
 def _quantizing(name: str) -> Operation:
@@ -151,13 +147,14 @@ OPERATIONS = {
         lambda *_: (),
         casts_to=FP8,
         in_ours=lambda x, scale, amax: [*tt.cast_transpose(x, FP8, scale, amax=amax), amax],
-        has_amax=True,
+        others=lambda x: [torch.zeros((), device=x.device)],
     ),
     **{f"quantize_{name}": _quantizing(name) for name in BLOCKS},
     "swiglu_1x128": Operation(
-        lambda _, x: quantize_peers.in_torch(_swiglu(x), "1x128"),
+        lambda _, x: quantize_peers.in_torch(swiglu(x), "1x128"),
         None,
-        in_ours=tt.fuse(lambda x: tt.quantize(_swiglu(x), (1, 128)), strict=True),
+        in_ours=tt.fuse(lambda x: tt.quantize(swiglu(x), (1, 128)), strict=True),
         block="1x128",
     ),
+    **{name: Operation(function, None, others=others) for name, (function, others) in JOBS.items()},
 }

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from tma_transpose.perf.jobs import JOBS
 from tma_transpose.perf.operations import OPERATIONS
 
 SHIPPED = Path(__file__).with_name("workloads.csv")
@@ -48,14 +49,22 @@ def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = 
         raise ValueError(f"dtype {dtype!r} is not one of torch's, such as bfloat16 or float32")
     if op not in OPERATIONS:
         raise ValueError(f"op {op!r} is not one of {', '.join(OPERATIONS)}")
-    if op != "copy" and (not element.is_floating_point or element.itemsize == 1):
+    if op not in ("copy", *JOBS) and (not element.is_floating_point or element.itemsize == 1):
         raise ValueError(f"op {op!r} needs float16, bfloat16, float32 or float64, not {dtype}")
     if OPERATIONS[op].in_ours and (len(sizes) < 2 or order != swapped or element == torch.float64):
         raise ValueError(f"op {op!r} swaps the last two axes of a float16, bfloat16 or float32 tensor")
     if op == "swiglu_1x128" and sizes[-1] % 2:
         raise ValueError(f"op {op!r} halves the last axis, and shape {shape!r} ends in an odd size")
     name = name or f"{op}_{dtype.removeprefix('torch.')}_{'x'.join(map(str, sizes))}"
-    return Workload(name, group or "own", op, element, sizes, order)
+    workload = Workload(name, group or "own", op, element, sizes, order)
+    if op in JOBS:
+        try:
+            OPERATIONS[op].function(order)(*workload.inputs("meta"))
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise ValueError(
+                f"op {op!r} does not take {dtype} of shape {shape!r} with dims {order}: {error}"
+            ) from error
+    return workload
 
 
 def read_workloads(path: Path = SHIPPED) -> list[Workload]:

@@ -1,7 +1,7 @@
-"""The kernel for plain copies whose rows TMA cannot address, or which are too short to tile.
+"""The kernel for tensors whose rows TMA cannot address, or which are too short to tile.
 
-A block's tile spans any number of axes. It enters shared memory as runs of contiguous bytes, each
-widened to 16-byte bounds, and leaves as aligned 16-byte vectors gathered element by element.
+A block's tile spans any number of axes. Each input's part of it enters shared memory as runs of contiguous bytes,
+widened to 16-byte bounds. Each output leaves as aligned 16-byte vectors, whose operands are gathered from there.
 """
 
 from collections.abc import Iterator
@@ -9,33 +9,92 @@ from dataclasses import dataclass
 from math import gcd, prod
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tma_transpose.ir.dtypes import ITEMSIZES
 from tma_transpose.ir.integers import ceil_div, round_up
+from tma_transpose.ir.problem import Program
 from tma_transpose.planning.gpu import VECTOR_BYTES, WARP
-from tma_transpose.planning.plan import BARRIER_BYTES, Buffer, SharedAccess
+from tma_transpose.planning.plan import BARRIER_BYTES, Buffer, SharedAccess, arena_bytes
+
+
+@dataclass(frozen=True)
+class Load:
+    """One input's way into shared memory. One with no axes stays in a register."""
+
+    name: str
+    dtype: str
+    order: tuple[int, ...]  # its axes, innermost first
+    extents: tuple[int, ...]  # along each axis of the tile, with the halo; 1 where it is broadcast
+    # Bytes. Each equals the input's pitch modulo 16, so that a run lands with the alignment that it had.
+    shared_strides: tuple[int, ...]
+    rank: int = 0  # how many of its axes one run spans
+    rows: int = 0  # a run's extent along its outermost axis
+    vectors: int = 0  # the most 16-byte pieces that a run touches
+    # Along this axis 16 bytes follow each period, which spread a warp's gather over the banks.
+    skew_axis: int = -1
+    skew_period: int = 1
+    ragged_end: bool = False  # it may end off a 16-byte bound
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZES[self.dtype]
+
+    @property
+    def runs(self) -> int:
+        if not self.order:
+            return 0
+        last, *outer = self.order[self.rank - 1 :]
+        return ceil_div(self.extents[last], self.rows) * prod(self.extents[axis] for axis in outer)
+
+    def shared_offset(self, axis: int, index: NDArray[np.int64] | int) -> NDArray[np.int64] | int:
+        return index * self.shared_strides[axis] + index // self.skew_period * VECTOR_BYTES * (axis == self.skew_axis)
+
+
+@dataclass(frozen=True)
+class Store:
+    """One output's way out."""
+
+    name: str
+    dtype: str
+    order: tuple[int, ...]  # the axes that one run spans, innermost first
+    extents: tuple[int, ...]  # along those
+    across: tuple[int, ...]  # the other axes, in the order in which lanes take them
+    granule: int  # the bytes to which a run's start is rounded down; 0 where it is aligned as it is
+    shift_step: int  # elements: every run is shifted by a multiple of this, which divides a vector
+    # Rows before the tile's start that it writes too. They let it begin on the sector that holds its first element.
+    halo: int
+    # For each load whose elements lie side by side as a vector's do, their alignment in bytes. 0 for the others.
+    alignments: tuple[int, ...] = ()
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZES[self.dtype]
+
+    @property
+    def vector(self) -> int:
+        return VECTOR_BYTES // self.itemsize
+
+    @property
+    def vectors(self) -> int:
+        """In one run. With no halo, a shifted run needs more to reach its own end."""
+        slack = self.granule - self.shift_step * self.itemsize if self.granule and not self.halo else 0
+        return ceil_div(prod(self.extents) * self.itemsize + slack, VECTOR_BYTES)
+
+    @property
+    def group(self) -> int:
+        """Neighbouring lanes write this many vectors of one run: a cache line, where the run divides into lines."""
+        return 8 if self.vectors % 8 == 0 else self.vectors
 
 
 @dataclass(frozen=True)
 class RunKernel:
-    """Its axes are in the output's order, so the last is the output's innermost."""
-
-    itemsize: int
+    program: Program
     tile: tuple[int, ...]
-    # Elements loaded before the tile's start. They let a store begin on the sector that holds its first element.
-    halo: tuple[int, ...]
-    input_order: tuple[int, ...]  # innermost first
-    load_rank: int  # how many of those axes one loaded run spans
-    store_rank: int  # how many of the last axes one stored run spans
-    store_granule: int  # the bytes to which a stored run's start is rounded down; 0 where it is aligned as it is
-    shift_step: int  # elements: every run is shifted by a multiple of this, which divides a vector
-    ragged_end: bool  # the input may end off a 16-byte bound
+    halo: tuple[int, ...]  # elements loaded before the tile's start
+    loads: tuple[Load, ...]
+    stores: tuple[Store, ...]
     wide_indices: bool
-
-    # Bytes. Each equals the input's pitch modulo 16, so that a run lands with the alignment that it had.
-    shared_strides: tuple[int, ...] = ()
-    skew: int = 0  # bytes after each vector's worth of the last axis, which spread a warp's gather over the banks
-    load_rows: int = 0  # a loaded run's extent along its outermost axis
-    load_vectors: int = 0  # the most 16-byte pieces that it touches
 
     bulk: bool = False  # one linear bulk copy for each run, in place of 16-byte asynchronous copies
     grid_order: tuple[int, ...] = ()  # the axes that have several tiles, the fastest first
@@ -43,70 +102,64 @@ class RunKernel:
     threads: int = 0
     cache_policy: str = "normal"
 
-    @property
-    def vector(self) -> int:
-        return VECTOR_BYTES // self.itemsize
+    def runs_of(self, store: Store) -> int:
+        return prod(self.tile[axis] for axis in store.across)
 
     @property
-    def loaded(self) -> tuple[int, ...]:
-        return tuple(extent + halo for extent, halo in zip(self.tile, self.halo, strict=True))
+    def most_vectors(self) -> int:
+        return max(self.runs_of(store) * store.vectors for store in self.stores)
 
-    @property
-    def load_runs(self) -> int:
-        last, *outer = self.input_order[self.load_rank - 1 :]
-        return ceil_div(self.loaded[last], self.load_rows) * prod(self.loaded[axis] for axis in outer)
-
-    @property
-    def store_runs(self) -> int:
-        return prod(self.tile[: -self.store_rank])
-
-    @property
-    def store_vectors(self) -> int:
-        """In one run. With no halo, a shifted run needs more to reach its own end."""
-        slack = self.store_granule - self.shift_step * self.itemsize if self.store_granule and not any(self.halo) else 0
-        return ceil_div(prod(self.tile[-self.store_rank :]) * self.itemsize + slack, VECTOR_BYTES)
-
-    @property
-    def store_group(self) -> int:
-        """Neighbouring lanes write this many vectors of one run: a cache line, where the run divides into lines."""
-        return 8 if self.store_vectors % 8 == 0 else self.store_vectors
-
-    @property
-    def jump_steps(self) -> tuple[int, ...]:
-        """Within a vector, a skew, and then each inner axis of a stored run, can end only at a multiple of its step."""
-        inner = self.tile[len(self.tile) - self.store_rank + 1 :][::-1]
-        step = gcd(self.shift_step, max(self.halo) * prod(inner))
+    def jump_steps(self, store: Store) -> tuple[int, ...]:
+        """Within a vector, a skew, and then each inner axis of a run, can end only at a multiple of its step."""
+        inner = store.extents[:-1]
+        step = gcd(store.shift_step, self.halo[store.order[-1]] * prod(inner))
         return gcd(step, *inner[:1]), *(gcd(step, prod(inner[: place + 1])) for place in range(len(inner)))
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        last = sum((extent - 1) * stride for extent, stride in zip(self.loaded, self.shared_strides, strict=True))
-        last += (self.loaded[-1] - 1) // self.vector * self.skew
-        tile = Buffer("input 0", "run", 0, round_up(last + VECTOR_BYTES, VECTOR_BYTES))
-        return (tile, Buffer("barrier", "barrier", tile.size, BARRIER_BYTES)) if self.bulk else (tile,)
+        buffers: tuple[Buffer, ...] = ()
+        for place, load in enumerate(self.loads):
+            last = sum(load.shared_offset(axis, load.extents[axis] - 1) for axis in load.order)
+            is_overread = any(0 < store.alignments[place] < VECTOR_BYTES for store in self.stores)
+            size = round_up(int(last) + VECTOR_BYTES, VECTOR_BYTES) + VECTOR_BYTES * is_overread
+            buffers += (Buffer(load.name, "run", arena_bytes(buffers), size, operand=place),) * bool(load.order)
+        return (*buffers, Buffer("barrier", "barrier", arena_bytes(buffers), BARRIER_BYTES)) if self.bulk else buffers
 
     def shared_accesses(self) -> Iterator[SharedAccess]:
-        """The gather of a tile whose runs all start aligned. Other shifts move the conflicts about."""
-        count = self.store_runs * self.store_vectors
-        item = np.arange(round_up(count, WARP))[:, None]
-        rest, in_group = np.divmod(item, self.store_group)
-        group, run = np.divmod(rest, self.store_runs)
-        position = (group * self.store_group + in_group) * self.vector + np.arange(self.vector)
-        active = (item < count) & (position < prod(self.tile[-self.store_rank :]))
-        rank, addresses = len(self.tile), np.zeros_like(position)
-        for axis in self.input_order:
-            if axis < rank - self.store_rank:
-                run, index = np.divmod(run, self.tile[axis])
-            else:
-                index = position // prod(self.tile[axis + 1 :]) % self.tile[axis] + self.halo[axis]
-            addresses += index * self.shared_strides[axis] + (index // self.vector * self.skew) * (axis == rank - 1)
-        by_lane = np.where(active, addresses, -1).reshape(-1, WARP, self.vector).swapaxes(1, 2)
-        yield SharedAccess("input 0", False, self.itemsize, by_lane.reshape(-1, WARP))
+        """The gathers of a tile whose runs all start aligned. Other shifts move the conflicts about."""
+        for store, read in zip(self.stores, self.program.loads_of_results, strict=True):
+            count = self.runs_of(store) * store.vectors
+            item = np.arange(round_up(count, WARP))[:, None]
+            rest, in_group = np.divmod(item, store.group)
+            group, run = np.divmod(rest, self.runs_of(store))
+            position = (group * store.group + in_group) * store.vector + np.arange(store.vector)
+            active, indices = (item < count) & (position < prod(store.extents)), {}
+            for axis in store.order:
+                position, indices[axis] = np.divmod(position, self.tile[axis])
+            for axis in store.across:
+                run, indices[axis] = np.divmod(run, self.tile[axis])
+            for place in (place for place in sorted(read) if self.loads[place].order):
+                load, width = self.loads[place], self.loads[place].itemsize
+                addresses = sum(load.shared_offset(axis, index + self.halo[axis]) for axis, index in indices.items())
+                addresses = np.where(active, addresses, -1)
+                if alignment := store.alignments[place]:
+                    length = store.vector * load.itemsize
+                    width, first = min(length, VECTOR_BYTES), addresses[:, :1]
+                    words = np.arange(length // width + (alignment < width))
+                    addresses = np.where(first < 0, -1, (first // width + words) * width)
+                elif not any(load.shared_strides[axis] for axis in store.order):
+                    addresses = addresses[:, :1]
+                by_lane = addresses.reshape(-1, WARP, addresses.shape[1]).swapaxes(1, 2)
+                yield SharedAccess(load.name, False, width, by_lane.reshape(-1, WARP))
 
     def describe_moves(self) -> list[str]:
         how = "linear bulk copies" if self.bulk else "16-byte asynchronous copies"
-        shift = f", each shifted to a {self.store_granule}-byte bound" if self.store_granule else ""
-        return [
-            f"{self.load_runs} runs of up to {self.load_vectors * VECTOR_BYTES} bytes by {how}",
-            f"{self.store_runs} runs of {self.store_vectors} 16-byte stores{shift}",
+        loads = [
+            f"{load.runs} runs of up to {load.vectors * VECTOR_BYTES} bytes by {how}"
+            if load.order
+            else "one plain load"
+            for load in self.loads
         ]
+        shifts = (f", each shifted to a {store.granule}-byte bound" * bool(store.granule) for store in self.stores)
+        pairs = zip(self.stores, shifts, strict=True)
+        return [*loads, *(f"{self.runs_of(s)} runs of {s.vectors} 16-byte stores{shift}" for s, shift in pairs)]

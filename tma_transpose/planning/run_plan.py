@@ -5,30 +5,38 @@ from math import gcd, prod
 
 from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.ir.integers import ceil_div, ceil_power_of_two, round_up
-from tma_transpose.ir.problem import Operand, Problem, span
+from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.planning.gpu import MAX_GRID, MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
-from tma_transpose.planning.run_kernel import RunKernel
+from tma_transpose.planning.run_kernel import Load, RunKernel, Store
 from tma_transpose.planning.sides import along_output, tma_obstacle
 
 
 def runs_obstacle(problem: Problem) -> str | None:
-    if not problem.program.is_copy:
-        return "it is not a plain copy of one tensor"
     for operand in problem.operands:
+        if operand.role == "amax":
+            return "it takes an amax"
         if operand.stages:
             return f"{operand.name} has moves that come to more than strides"
-        if not operand.is_tiled or min(operand.strides) != 1:
-            return f"{operand.name} is broadcast or has no contiguous axis"
-    return None
+        if any(operand.strides) and operand.strides[operand.axes_inside_out[0]] != 1:
+            return f"{operand.name} has no contiguous axis"
+    return None if any(any(operand.strides) for operand in problem.inputs) else "no input has an axis"
+
+
+def leaders(problem: Problem) -> tuple[Operand, Operand]:
+    """The input with most elements, and an output that lies across it if any does."""
+    source = max(problem.inputs, key=lambda operand: problem.bytes_of(operand) // operand.itemsize)
+    return source, max(problem.outputs, key=lambda operand: operand.axes_inside_out != source.axes_inside_out)
 
 
 def tile_extents(problem: Problem, output_run: int, input_run: int) -> tuple[int, ...]:
     """A tile that holds about that many neighbouring elements of each side."""
-    source, target = problem.operands
-    extents = [1] * len(problem.sizes)
-    for operand, wanted in ((source, input_run), (target, output_run)):
+    (source, target), extents = leaders(problem), [1] * len(problem.sizes)
+    for operand in (operand for operand in problem.operands if operand is source or operand.is_tiled):
+        wanted = (
+            output_run if operand is not source and operand.axes_inside_out == target.axes_inside_out else input_run
+        )
         inside = 1
         for axis in operand.axes_inside_out:
             # A run's outermost axis is cut at a power of two, which keeps whole sectors and banks in step.
@@ -46,7 +54,7 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     if obstacle := runs_obstacle(problem):
         raise InvalidParams(f"method='runs' does not apply: {obstacle}. Leave `method` to the heuristic.")
     given = params.given()
-    source, target = problem.operands
+    source, target = leaders(problem)
     tile = tile_extents(problem, given["tile_size1"], given["tile_size2"])
     kernel = lay_out(problem, tile, SECTOR_BYTES if params.whole_sectors else VECTOR_BYTES)
     halo = kernel.halo
@@ -54,10 +62,10 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     if prod(tiles) > MAX_GRID[0]:
         raise Unsupported(f"it takes {prod(tiles)} tiles, and a grid holds {MAX_GRID[0]}")
     leader = target if params.tile_order == "output" else source
-    order = tuple(axis for axis in leader.axes_inside_out if tiles[axis] > 1) or (0,)
+    order = tuple(axis for axis in _all_axes(leader) if tiles[axis] > 1) or (0,)
     x, y, *rest = *(tiles[axis] for axis in order), 1
     is_flat = y > MAX_GRID[1] or prod(rest) > MAX_GRID[2]
-    threads = round_up(ceil_div(kernel.store_runs * kernel.store_vectors, given["chunks_per_thread"]), WARP)
+    threads = round_up(ceil_div(kernel.most_vectors, given["chunks_per_thread"]), WARP)
     if threads > MAX_THREADS_PER_BLOCK:
         raise InvalidParams(
             f"chunks_per_thread={params.chunks_per_thread} needs {threads} threads for a tile of {tile}, "
@@ -73,32 +81,19 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
         threads=threads,
         cache_policy=given["cache_policy"],
     )
-    return Plan(
-        problem, params, gpu, kernel, (prod(tiles), 1, 1) if is_flat else (x, y, prod(rest)), (None, None), notes
-    )
+    grid = (prod(tiles), 1, 1) if is_flat else (x, y, prod(rest))
+    return Plan(problem, params, gpu, kernel, grid, (None,) * len(problem.operands), notes)
 
 
 def lay_out(problem: Problem, tile: tuple[int, ...], granule: int) -> RunKernel:
-    """A tile's runs and its place in shared memory, with nothing yet about the launch."""
-    source, target = problem.operands
-    store_rank = run_rank(problem, target, tile)
-    pitch = _run_pitch(problem, target, tile, store_rank)
-    shift_step = max(gcd(target.alignment, pitch) // source.itemsize, 1)
-    if target.alignment == VECTOR_BYTES and pitch % granule == 0:
-        granule = 0
-    kernel = RunKernel(
-        itemsize=source.itemsize,
-        tile=tile,
-        halo=_halo(problem, tile, store_rank, granule, shift_step),
-        input_order=tuple(source.axes_inside_out),
-        load_rank=run_rank(problem, source, tile),
-        store_rank=store_rank,
-        store_granule=granule,
-        shift_step=shift_step,
-        ragged_end=gcd(source.alignment, span(problem.sizes, source.strides) * source.itemsize) < VECTOR_BYTES,
-        wide_indices=problem.needs_wide_indices,
-    )
-    return _with_shared_layout(kernel, problem)
+    """A tile's runs and their places in shared memory, with nothing yet about the launch."""
+    lanes = _all_axes(leaders(problem)[0])
+    stores = [_store(problem, operand, tile, granule, lanes) for operand in problem.outputs]
+    halo = tuple(max(store.halo * (store.order[-1] == axis) for store in stores) for axis in range(len(tile)))
+    loads = tuple(_load(problem, operand, tile, halo, stores) for operand in problem.inputs)
+    pairs = list(zip(problem.inputs, loads, strict=True))
+    stores = [replace(s, alignments=tuple(_alignment(problem, *pair, s) for pair in pairs)) for s in stores]
+    return RunKernel(problem.program, tile, halo, loads, tuple(stores), problem.needs_wide_indices)
 
 
 def run_rank(problem: Problem, operand: Operand, tile: tuple[int, ...]) -> int:
@@ -127,40 +122,77 @@ def _run_pitch(problem: Problem, operand: Operand, tile: tuple[int, ...], rank: 
     return gcd(*steps) * operand.itemsize
 
 
-def _halo(problem: Problem, tile: tuple[int, ...], rank: int, granule: int, shift_step: int) -> tuple[int, ...]:
-    itemsize, last = problem.outputs[0].itemsize, len(tile) - rank
-    halo = [0] * len(tile)
+def _all_axes(operand: Operand) -> list[int]:
+    """Its own from the inside out, then those along which it is broadcast."""
+    return [
+        *operand.axes_inside_out,
+        *(axis for axis, stride in reversed(list(enumerate(operand.strides))) if not stride),
+    ]
+
+
+def _store(problem: Problem, operand: Operand, tile: tuple[int, ...], granule: int, lanes: list[int]) -> Store:
+    order = tuple(operand.axes_inside_out[: run_rank(problem, operand, tile)])
+    extents, pitch = tuple(tile[axis] for axis in order), _run_pitch(problem, operand, tile, len(order))
+    shift_step, halo = max(gcd(operand.alignment, pitch) // operand.itemsize, 1), 0
+    if operand.alignment == VECTOR_BYTES and pitch % granule == 0:
+        granule = 0
     # Only tiles that all shift by the same amount can hand their ends to their neighbours.
-    if granule and tile[last] < problem.sizes[last] and prod(tile[last:]) * itemsize % granule == 0:
-        halo[last] = ceil_div(granule // itemsize - shift_step, prod(tile[last + 1 :]))
-    return tuple(halo)
+    if granule and extents[-1] < problem.sizes[order[-1]] and prod(extents) * operand.itemsize % granule == 0:
+        halo = ceil_div(granule // operand.itemsize - shift_step, prod(extents[:-1]))
+    across = tuple(axis for axis in lanes if axis not in order)
+    return Store(operand.name, operand.dtype, order, extents, across, granule, shift_step, halo)
 
 
-def _with_shared_layout(kernel: RunKernel, problem: Problem) -> RunKernel:
-    source, gathered = problem.inputs[0], len(kernel.tile) - 1
-    order, rank = kernel.input_order, kernel.load_rank
-    last = order[rank - 1]
-    is_aligned = starts_aligned(problem, source, kernel.tile, rank, VECTOR_BYTES) and not kernel.halo[last]
-    slack = 0 if is_aligned else VECTOR_BYTES - kernel.itemsize
-    strides, skew, rows, inside = [0] * len(order), 0, kernel.loaded[last], kernel.itemsize
+def _load(
+    problem: Problem, operand: Operand, tile: tuple[int, ...], halo: tuple[int, ...], stores: list[Store]
+) -> Load:
+    order, itemsize = tuple(operand.axes_inside_out), operand.itemsize
+    extents = tuple(
+        size + more if stride else 1 for size, more, stride in zip(tile, halo, operand.strides, strict=True)
+    )
+    if not order:
+        return Load(operand.name, operand.dtype, order, extents, operand.strides)
+    rank = run_rank(problem, operand, tile)
+    is_aligned = starts_aligned(problem, operand, tile, rank, VECTOR_BYTES) and not halo[order[rank - 1]]
+    reader = max(stores, key=lambda store: store.order[0] != order[0])
+    gathered, period, skew_axis = reader.order[0], reader.vector, -1
+    may_skew = all(
+        gathered not in store.order or (store.order[0], store.vector) == (gathered, period) for store in stores
+    )
+    strides, rows, inside = [0] * len(tile), extents[order[rank - 1]], itemsize
     for place, axis in enumerate(order):
-        extent = kernel.loaded[axis]
-        stride = inside
+        extent, stride, slack = extents[axis], inside, 0 if is_aligned else VECTOR_BYTES - itemsize
         if place >= rank:
-            stride += slack + (source.strides[axis] * kernel.itemsize - inside - slack) % VECTOR_BYTES
-            if kernel.store_rank > 1 and axis > gathered - kernel.store_rank and stride % 32 == 0:
+            stride += slack + (operand.strides[axis] * itemsize - inside - slack) % VECTOR_BYTES
+            if axis in reader.order[:-1] and stride % 32 == 0:
                 stride += VECTOR_BYTES  # a warp gathers across this axis, so its rows must not share banks
         strides[axis] = stride if extent > 1 or place < rank else 0
         inside += (extent - 1) * stride
         # Neighbouring lanes gather from rows one vector apart. An odd count of 16 bytes puts them in different banks.
-        if axis == gathered and place > 0 and extent >= 2 * kernel.vector and stride * kernel.vector % 32 == 0:
-            skew = VECTOR_BYTES
-            inside += (extent - 1) // kernel.vector * skew
+        if axis == gathered and may_skew and place > 0 and extent >= 2 * period and stride * period % 32 == 0:
+            skew_axis = axis
+            inside += (extent - 1) // period * VECTOR_BYTES
             if place < rank:
-                rank, rows = place + 1, kernel.vector
-                is_aligned &= all(source.strides[a] * kernel.itemsize % VECTOR_BYTES == 0 for a in order[rank:])
-                slack = 0 if is_aligned else VECTOR_BYTES - kernel.itemsize
-    vectors = ceil_div(rows * strides[order[rank - 1]] + slack, VECTOR_BYTES)
-    return replace(
-        kernel, shared_strides=tuple(strides), skew=skew, load_rank=rank, load_rows=rows, load_vectors=vectors
+                rank, rows = place + 1, period
+                is_aligned &= all(operand.strides[a] * itemsize % VECTOR_BYTES == 0 for a in order[rank:])
+    vectors = ceil_div(rows * strides[order[rank - 1]] + (0 if is_aligned else VECTOR_BYTES - itemsize), VECTOR_BYTES)
+    is_ragged = gcd(operand.alignment, problem.span_of(operand) * itemsize) < VECTOR_BYTES
+    return Load(
+        operand.name, operand.dtype, order, extents, tuple(strides), rank, rows, vectors, skew_axis, period, is_ragged
     )
+
+
+def _alignment(problem: Problem, operand: Operand, load: Load, store: Store) -> int:
+    """Of the load's elements for one vector of the store, where they lie side by side and are worth one access."""
+    dense = [load.itemsize * prod(store.extents[:place]) for place in range(len(store.order))]
+    if (
+        [load.shared_strides[axis] for axis in store.order] != dense
+        or load.skew_axis in store.order
+        or store.vector == 1
+    ):
+        return 0
+    steps = [store.shift_step, *(operand.strides[axis] for axis in store.across)]
+    if store.extents[-1] < problem.sizes[store.order[-1]]:
+        steps.append(operand.strides[store.order[-1]] * store.extents[-1])
+    alignment, length = gcd(operand.alignment, gcd(*steps) * load.itemsize), store.vector * load.itemsize
+    return alignment if length >= VECTOR_BYTES or alignment == length else 0

@@ -94,17 +94,11 @@ def _move(problem: Problem, operand: Operand, params: TransposeParams, gpu: Gpu)
 
 def _spanning_outputs(problem: Problem, moves: list[Move]) -> tuple[Move, ...]:
     """An output has only the axes of its inputs. Where all of them are broadcast, one is read with a stride of 0."""
-    loads: list[set[int]] = []
-    for step in problem.program.steps:
-        loads.append({int(step.detail)} if step.op == "load" else set().union(*(loads[s] for s in step.sources)))
-    for result in problem.program.results:
-        if not loads[result]:
-            continue
-        first = min(loads[result])
-        if not any(moves[load].has_swizzled_axis for load in loads[result]):
-            moves[first] = replace(moves[first], has_swizzled_axis=True)
-        if not any(moves[load].has_free_axis for load in loads[result]):
-            moves[first] = replace(moves[first], has_free_axis=True)
+    for loads in filter(None, problem.program.loads_of_results):
+        if not any(moves[load].has_swizzled_axis for load in loads):
+            moves[min(loads)] = replace(moves[min(loads)], has_swizzled_axis=True)
+        if not any(moves[load].has_free_axis for load in loads):
+            moves[min(loads)] = replace(moves[min(loads)], has_free_axis=True)
     return tuple(moves)
 
 

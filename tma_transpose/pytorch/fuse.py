@@ -77,7 +77,7 @@ class Fused:
         if differentiable is None:
             results = execution.views(trace.inputs, execution(trace.inputs))
         else:
-            with torch.enable_grad():  # type: ignore[no-untyped-call]
+            with torch.enable_grad():
                 results = execution.views(trace.inputs, differentiable(trace.inputs))
         real = dict(zip(keys, results, strict=True))
         leaves = [real[trace.key(leaf)] if type(leaf) is Handle else leaf for leaf in leaves]

@@ -69,11 +69,10 @@ class Call:
         problem = self.plan.problem
         store = problem.outputs[place]
         end = start + problem.span_of(store) * store.itemsize
+        reads_neighbours = store.role == "amax" or self.plan.params.method == "runs"
         return any(
             (address := base + load.offset) < end
             and start < address + problem.span_of(load) * load.itemsize
-            and (
-                store.role == "amax" or (address, load.strides, load.itemsize) != (start, store.strides, store.itemsize)
-            )
+            and (reads_neighbours or (address, load.strides, load.itemsize) != (start, store.strides, store.itemsize))
             for load, base in zip(problem.inputs, addresses, strict=True)
         )

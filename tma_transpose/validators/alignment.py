@@ -7,7 +7,7 @@ from typing import Protocol
 from tma_transpose.errors import ValidationError
 from tma_transpose.ir.integers import round_up
 from tma_transpose.planning.gpu import H100, VECTOR_BYTES, Gpu
-from tma_transpose.planning.run_kernel import RunKernel
+from tma_transpose.planning.run_kernel import Load
 from tma_transpose.planning.tensor_map import TensorMap, violations
 
 
@@ -45,11 +45,11 @@ def check_tma_alignment(tensor: Strided, *, store: bool = False, gpu: Gpu = H100
     check_tensor_map(TensorMap("the tensor", itemsize, sizes, strides, box, 0, tensor.data_ptr(), store), gpu)
 
 
-def check_runs(kernel: RunKernel, input_strides: Sequence[int]) -> None:
+def check_runs(load: Load, input_strides: Sequence[int]) -> None:
     """A linear copy needs 16-byte alignment at both ends, so each run must land at its own offset modulo 16."""
-    for axis, (shared, stride) in enumerate(zip(kernel.shared_strides, input_strides, strict=True)):
-        if kernel.loaded[axis] > 1 and (shared - stride * kernel.itemsize) % VECTOR_BYTES:
+    for axis, (shared, stride) in enumerate(zip(load.shared_strides, input_strides, strict=True)):
+        if load.extents[axis] > 1 and (shared - stride * load.itemsize) % VECTOR_BYTES:
             raise ValidationError(
-                f"input 0: axis {axis} has a pitch of {stride * kernel.itemsize} bytes and a shared pitch of {shared}, "
-                f"and a linear copy needs them equal modulo {VECTOR_BYTES}"
+                f"{load.name}: axis {axis} has a pitch of {stride * load.itemsize} bytes and a shared pitch of "
+                f"{shared}, and a linear copy needs them equal modulo {VECTOR_BYTES}"
             )

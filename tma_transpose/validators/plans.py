@@ -24,7 +24,8 @@ def validate(plan: Plan) -> None:
                 )
             check_tensor_map(tensor_map, plan.gpu)
     if isinstance(plan.kernel, RunKernel):
-        check_runs(plan.kernel, plan.problem.inputs[0].strides)
+        for load, operand in zip(plan.kernel.loads, plan.problem.inputs, strict=True):
+            check_runs(load, operand.strides)
     check_shared_memory(plan.kernel.buffers, plan.gpu)
     if (ways := bank_conflict_ways(plan)) > 1:
         logger.debug("%r has %d-way bank conflicts", plan.params, ways)

@@ -56,7 +56,8 @@ class Execution:
             raise Unsupported(
                 "it computes with the tensor that holds its amax; pass the cell as an argument of its own"
             )
-        self.inputs = [*self._loaded, *(cell.memory for cell in self._cells)]
+        read = (*self._loaded, *(cell.memory for cell in self._cells))
+        self.positions = {memory: memory.position for memory in read if memory.position is not None}
         self._steps = list(self._in_rounds(cells))
 
     def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
@@ -76,7 +77,7 @@ class Execution:
         return [viewed(held[memory], views) for memory, views in self.results]
 
     def _held(self, inputs: Sequence[Any]) -> Held:
-        return {memory: inputs[memory.position] for memory in self.inputs if memory.position is not None}
+        return {memory: inputs[position] for memory, position in self.positions.items()}
 
     def _round_of(self, memory: Memory) -> int:
         if memory not in self._rounds:

@@ -50,10 +50,10 @@ class Differentiable:
         usual = (
             None if x is None else ((x.shape, x.stride(), x.dtype, x.device, 0), *[False] * 3) for x in self.outputs
         )
-        self.saved = [m.position for m in self._backward(tuple(usual))[0].inputs if m.position < self._count]
+        self.saved = [place for place in self._backward(tuple(usual))[0].positions.values() if place < self._count]
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        made: Sequence[Tensor] = FusedFunction.apply(self, *inputs)  # type: ignore[no-untyped-call]
+        made: Sequence[Tensor] = FusedFunction.apply(self, *inputs)
         return made
 
     def gradients(self, saved: Sequence[Tensor], incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -71,13 +71,12 @@ class Differentiable:
 
     def _record(self, incoming: tuple[Description | None, ...]) -> tuple[Execution, list[int]]:
         """Also gives the position of the input that each result belongs to."""
-        pairs = [
-            (x, input_at(self._count + n, d)) for n, (x, d) in enumerate(zip(self.outputs, incoming, strict=True)) if d
-        ]
-        outputs, given, leaves = [x for x, _ in pairs], [gradient for _, gradient in pairs], list(self._leaves.values())
+        outputs = [x for x, description in zip(self.outputs, incoming, strict=True) if description and x is not None]
+        given = [input_at(place, description) for place, description in enumerate(incoming, self._count) if description]
+        leaves = list(self._leaves.values())
         calmly = torch.autograd.set_multithreading_enabled(False), torch.autocast(leaves[0].device.type, enabled=False)
         with calmly[0], calmly[1], torch.no_grad(), self._recorder.recording():
-            found = torch.autograd.grad(outputs, leaves, given, retain_graph=True, allow_unused=True) if pairs else ()
+            found = torch.autograd.grad(outputs, leaves, given, retain_graph=True, allow_unused=True) if given else ()
             results = {
                 position: _laid_out_like(x, gradient)
                 for (position, x), gradient in zip(self._leaves.items(), found, strict=False)

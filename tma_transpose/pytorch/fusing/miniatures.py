@@ -47,7 +47,7 @@ def layout_of(op: Callable[..., Tensor], shape: Sequence[int], *args: Any, **kwa
         except NotImplementedError:
             tensors = [x for x in tree_flatten((args, kwargs))[0] if isinstance(x, Tensor) and x.dtype != torch.bool]
             dtypes = [x.dtype for x in tensors if x.dim()] or [x.dtype for x in tensors]
-            if (common := reduce(torch.promote_types, dtypes) if dtypes else None) not in DEPUTIES:
+            if (common := reduce(torch.promote_types, dtypes or [torch.bool])) not in DEPUTIES:
                 raise
         small = _on_ones(op, args, kwargs, {common: DEPUTIES[common]})
     own = {DEPUTIES[common].to_real(): common.to_real(), DEPUTIES[common]: common}

@@ -87,7 +87,7 @@ def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
 
 
 def _rot90(x: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
-    flipped = torch.flip(x, ([], dims[1:], dims, dims[:1])[k % 4]) if k % 4 else _reshaped(x, x.shape)
+    flipped = torch.flip(x, list((dims[1:], dims, dims[:1])[k % 4 - 1])) if k % 4 else _reshaped(x, x.shape)
     return _copied(flipped.transpose(*dims)) if k % 2 else flipped
 
 

@@ -125,7 +125,7 @@ class Trace(TorchFunctionMode):
         self._refusal: Unsupported | None = None
 
     def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
-        super().__exit__(kind, error, trace)  # type: ignore[no-untyped-call]
+        super().__exit__(kind, error, trace)
         if self._refusal is not None and error is not self._refusal and isinstance(error, Exception | None):
             raise self._refusal
 
