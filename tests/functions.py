@@ -154,8 +154,14 @@ def facts_of(results, inputs):
 def check_function(function, device):
     """Raises Unsupported where `fuse` refuses it."""
     inputs = function.inputs(device)
-    found, expected = tt.fuse(function.compiled(), strict=True)(*inputs), function.compiled()(*inputs)
+    try:
+        expected = function.compiled()(*inputs)
+        gradients = _gradients(expected, inputs, 1)
+    except RuntimeError as error:  # on a GPU, eager's channel_shuffle takes only tensors that it can view
+        assert device == "cuda" and "channel_shuffle" in function.source and "view size" in str(error)
+        return
+    found = tt.fuse(function.compiled(), strict=True)(*inputs)
     assert facts_of(found, inputs) == facts_of(expected, inputs)
     assert all(torch.equal(a, b) for a, b in zip(found, expected, strict=True))
-    for a, b in zip(_gradients(found, inputs, 1), _gradients(expected, inputs, 1), strict=True):
+    for a, b in zip(_gradients(found, inputs, 1), gradients, strict=True):
         assert a is b is None or torch.allclose(a, b, rtol=2e-2, atol=0.5 * (b.itemsize == 2))  # sums of halves round

@@ -28,6 +28,10 @@ def fused(x, y, bias):
     return [T(total), total.to(FP8)]
 
 
+def staged(x):
+    return T(torch.cat([x.flip(1), x[:56].roll(8, 0)]))
+
+
 def grouped(block, x, offsets):
     return tt.quantize(x, block, pad_to=16, offsets=offsets)
 
@@ -57,6 +61,9 @@ def family_calls(device):
     for shape in ((201, 147), (5, 49, 200), (5, 200, 49), (2, 1001, 3), (2, 3, 1001)):
         for dtype, bulk in ((FP8, False), (torch.bfloat16, True), (torch.float64, False)):
             yield T, tensors(shape, dtype=dtype), {"method": "runs", "use_tma_load": bulk}
+    for bulk in (False, True):
+        yield fused, tensors((201, 147), (201, 147), (1, 147)), {"method": "runs", "use_tma_load": bulk}
+    yield staged, tensors((200, 144)), {}
     # Stored runs over several axes, whole rows with both ends cut, and 16-byte elements.
     for shape, dims in (((5, 3, 7, 40), (3, 2, 1, 0)), ((33, 9, 200), (2, 1, 0)), ((9, 70, 8), (1, 0, 2))):
         for dtype, run in ((FP8, 32), (torch.bfloat16, 128)):

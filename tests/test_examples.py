@@ -43,6 +43,11 @@ def test_fp8_experts(tmp_path):
     assert len(errors) == 3 and all(0 < float(error) < 0.06 for error in errors)
 
 
+def test_fused_layouts(tmp_path):
+    printed = run_example("fused_layouts.py", tmp_path)
+    assert printed.count("the same values") == 3 and printed.count("ms fused") == 3 * torch.cuda.is_available()
+
+
 def test_model_layouts(tmp_path):
     pytest.importorskip("timm")  # it brings a torch of its own choice, so only the main environment has it
     assert len(re.findall(r"\d ms for a batch", run_example("model_layouts.py", tmp_path))) == 2

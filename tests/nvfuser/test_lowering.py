@@ -192,7 +192,7 @@ def test_the_flag_and_fuse_get_one_plan(workload):
         tt.explain(t, inputs) for t in (operation.function(workload.dims), operation.definition(workload.dims, inputs))
     )
     assert ours.params == flagged.params
-    kinds = ("runs", "runs") if workload.group == "jobs" else ("tiles", "nvfuser")
+    kinds = ("runs", "runs") if ours.params.method == "runs" else ("tiles", "nvfuser")
     assert [ours.kernel_name, flagged.kernel_name] == [f"tma_transpose_{kind}" for kind in kinds]
 
 

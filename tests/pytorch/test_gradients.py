@@ -110,6 +110,14 @@ def test_a_second_derivative_is_a_clear_error(device):
         torch.autograd.grad(tt.fuse(lambda x: T(x * x), strict=True)(x).sum(), x, create_graph=True)
 
 
+def test_an_operation_with_no_derivative_fails_only_where_eagers_does(device):
+    (x,) = leaves(device, (24, 40))
+    with pytest.warns(UserWarning, match="autograd cannot derive"):
+        result = tt.fuse(lambda x: T(torch.floor_divide(x, x + 9)))(x)
+    with pytest.raises(RuntimeError, match="not implemented"):
+        result.sum().backward()
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 1)
     backward = staticmethod(lambda ctx, gradient: -gradient)

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import tma_transpose as tt
+from tma_transpose.targets import analyze_target
 
 
 def in_place(x):
@@ -82,6 +83,13 @@ def test_values_layouts_and_aliases_are_eagers(name, device, launches):
         for result in (result for result in found if result.untyped_storage().data_ptr() != x.data_ptr()):
             result.zero_()  # the next call must not see it
     assert len(launches) == 2 * kernels
+
+
+def test_a_gpus_layout_follows_the_operands_and_not_copies_of_them():
+    half, across = torch.empty(1, 6, 8, dtype=torch.bfloat16).expand(4, 6, 8), torch.empty(8, 6, 4).permute(2, 1, 0)
+    inputs = [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in (half, across)]
+    (result,) = analyze_target(torch.add, inputs)[0].results
+    assert result.tensor.strides == (half[0].float().expand(4, 6, 8) + across).stride() != (half + across).stride()
 
 
 class Affine(nn.Module):

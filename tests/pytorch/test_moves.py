@@ -25,6 +25,7 @@ MOVES = {
     "stack": lambda x: torch.stack(x.unbind(1)[:3], -1),
     "pad": lambda x: T(F.pad(x, (0, 0, 0, 8))),
     "pad and crop": lambda x: F.pad(x, (1, 2, -3, 1)),
+    "a crop to nothing, and a pad": lambda x: torch.cat([F.pad(x[..., :1], (2, -1)), x], -1),
     "circular pad": lambda x: F.pad(x, (2, 2, 1, 1), "circular"),
     "roll": shifted_windows,
     "flat roll": lambda x: x.roll(5),
@@ -98,6 +99,8 @@ def test_positions_past_32_bits(device, launches):
         lambda z: T(torch.view_as_real(z * z).flatten(-2)),
         lambda z: T(torch.view_as_complex(torch.view_as_real(z).flip(-1))),
         lambda z: (z + 1).mH,
+        lambda z: T(torch.view_as_complex(torch.view_as_real(z).clone()).mul_(2j)),
+        lambda z: (w := T(z)).imag[3:].neg_().is_complex() or w,
     ],
 )
 @pytest.mark.parametrize("is_lazy", [False, True])

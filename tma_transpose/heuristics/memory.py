@@ -10,6 +10,8 @@ from tma_transpose.planning.params import CachePolicy, TransposeParams
 # Resident blocks should hold this long a stretch of the memory's traffic: 80 KB on each SM of an H100. With 48 KB the
 # memory idles (91%), and each further 16 KB costs a third of a point, as more DRAM pages are open at once.
 SECONDS_IN_FLIGHT = 3.2e-6
+# With a dearer operation a block computes for so long that a cap on blocks would leave the memory idle.
+MAX_CHEAP_COST = 2
 
 
 def resident_blocks(problem: Problem, gpu: Gpu, tiles: int) -> int:

@@ -27,6 +27,7 @@ SHIFT_MIN_BYTES_PER_SM = 64 * 1024
 MIN_ROW_BYTES = 64  # with shorter ones a box is mostly empty, while a run kernel's tile joins them over more axes
 MIN_MATRIX_BYTES = 2048  # a tile kernel's block takes at most one matrix of a batch, and less leaves its threads idle
 MIN_ACCESS_BYTES = 8  # a tile kernel with narrower ones reaches 20 to 75% of copy speed
+MAX_COST_BESIDE_A_GATHER = 25  # instructions. With a GELU the SMs set the pace, and gathers cost 7 to 10 points.
 WAVE_OF_BLOCKS = 4  # on each SM
 MIN_FUSED_MATRIX_BYTES = 1024  # read and written. At half of this, tiles reach 40% of copy speed.
 
@@ -86,10 +87,11 @@ def _starves_a_tile_kernel(problem: Problem) -> bool:
         return True
     if tiled.moved_bytes // prod(tiled.sizes[:-2]) < 2 * MIN_MATRIX_BYTES:
         return True
+    has_time = sum(problem.program.costs) <= MAX_COST_BESIDE_A_GATHER
     for operand in (operand for operand in problem.operands if operand.is_tiled):
         row = problem.sizes[axis := operand.axes_inside_out[0]]
         access = gcd(row, operand.widest_vector(axis))
-        if row * operand.itemsize < MIN_ROW_BYTES or access * operand.itemsize < MIN_ACCESS_BYTES:
+        if row * operand.itemsize < MIN_ROW_BYTES or (access * operand.itemsize < MIN_ACCESS_BYTES and has_time):
             return True
     return False
 

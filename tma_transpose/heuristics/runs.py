@@ -7,7 +7,7 @@ from itertools import product
 from math import inf, prod
 from operator import add, itemgetter
 
-from tma_transpose.heuristics.memory import is_small, load_policy, resident_blocks
+from tma_transpose.heuristics.memory import MAX_CHEAP_COST, is_small, load_policy, resident_blocks
 from tma_transpose.ir.integers import ceil_div
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.planning.gpu import LINE_BYTES, MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
@@ -69,8 +69,8 @@ def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpos
     busiest = max(kernel.loads, key=lambda load: load.runs)
     is_bulk = busiest.vectors * VECTOR_BYTES >= least_bulk or params.cache_policy not in (None, "normal")
     params = params.filled(use_tma_load=is_bulk)
-    # Gathering single bytes, or computing, takes long enough that the memory would idle under a cap.
-    is_capped = _itemsize(problem) > 1 and problem.program.is_copy and not is_tiny
+    # Gathering single bytes, or a dear operation, takes long enough that the memory would idle under a cap.
+    is_capped = _itemsize(problem) > 1 and max(problem.program.costs, default=0) <= MAX_CHEAP_COST and not is_tiny
     return params.filled(
         is_output_smem_transpose=False,
         use_tma_store=False,

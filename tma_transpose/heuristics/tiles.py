@@ -6,7 +6,7 @@ The figures are shares of copy speed on an H100, from the sweeps that docs/perfo
 from dataclasses import dataclass
 from math import gcd, prod
 
-from tma_transpose.heuristics.memory import is_small, load_policy, resident_blocks
+from tma_transpose.heuristics.memory import MAX_CHEAP_COST, is_small, load_policy, resident_blocks
 from tma_transpose.ir.integers import ceil_power_of_two, floor_power_of_two, round_up
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
@@ -27,8 +27,6 @@ SMALL_THREADS = 128  # 16 blocks then fit on an SM, which takes a small tensor i
 STREAMED_VECTORS = 2  # of each tensor for each thread, where nothing is transposed
 SWIZZLE_ROWS = 8  # after which its pattern repeats
 STREAMING_LANES = 16  # along the free side. They read 16 bytes each, which gains 1 to 2 points on a large tensor.
-# With a dearer operation a block computes for so long that a cap on blocks would leave the memory idle.
-MAX_CHEAP_COST = 2
 
 
 @dataclass(frozen=True)

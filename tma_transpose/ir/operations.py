@@ -33,7 +33,7 @@ NUMBERS, ALL = "int float complex", "bool int float complex"
 OPERATIONS = {
     "neg": _op(1, 1, NUMBERS, "negated({0})"),
     "abs": _op(1, 1, NUMBERS, "magnitude({0})", "real", bool="{0}"),
-    "sign": _op(1, 3, SIGNED, "({0} > 0) - ({0} < 0)", bool="{0}"),
+    "sign": _op(1, 3, SIGNED, "({0} > 0) - ({0} < 0)", bool="{0}", complex="direction({0})"),
     "relu": _op(1, 1, SIGNED, "larger({0}, decltype({0})(0))"),
     "add": _op(2, 1, NUMBERS, "plus({0}, {1})", bool="{0} || {1}"),
     "sub": _op(2, 1, NUMBERS, "minus({0}, {1})"),

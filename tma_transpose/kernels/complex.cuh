@@ -10,6 +10,7 @@ COMPLEX(bool) operator==(Z a, Z b) { return a.re == b.re && a.im == b.im; }
 COMPLEX(bool) isfinite(Z z) { return isfinite(z.re) && isfinite(z.im); }
 COMPLEX(bool) isinf(Z z) { return isinf(z.re) || isinf(z.im); }
 COMPLEX(T) magnitude(Z z) { return hypot(z.re, z.im); }
+COMPLEX(Z) direction(Z z) { return z == Z{} ? Z{} : Z{z.re / magnitude(z), z.im / magnitude(z)}; }
 COMPLEX(Z) negated(Z z) { return {-z.re, -z.im}; }
 COMPLEX(Z) onePlus(Z z) { return {1 + z.re, z.im}; }
 COMPLEX(Z) plus(Z a, Z b) { return {plus(a.re, b.re), plus(a.im, b.im)}; }

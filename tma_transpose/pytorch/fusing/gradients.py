@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tma_transpose.errors import Unsupported
+from tma_transpose.errors import KernelFault, SetupError, Unsupported
 from tma_transpose.pytorch.fusing.execution import Execution, Prepare
 from tma_transpose.pytorch.fusing.nodes import Memory
 from tma_transpose.pytorch.fusing.recording import Description, Recorder, describe, input_at
@@ -50,7 +50,13 @@ class Differentiable:
         usual = (
             None if x is None else ((x.shape, x.stride(), x.dtype, x.device, 0), *[False] * 3) for x in self.outputs
         )
-        self.saved = [place for place in self._backward(tuple(usual))[0].positions.values() if place < self._count]
+        try:
+            backward, _ = self._backward(tuple(usual))
+        except (KernelFault, SetupError):
+            raise
+        except RuntimeError as error:
+            raise Unsupported(f"autograd cannot derive its backward pass: {error}") from error
+        self.saved = [place for place in backward.positions.values() if place < self._count]
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         made: Sequence[Tensor] = FusedFunction.apply(self, *inputs)

@@ -16,6 +16,7 @@ from tma_transpose.runtime.torch_private import tree_flatten, tree_map_only, wit
 
 # A CPU has few kernels for these, so another of their kind answers for them.
 DEPUTIES = {
+    torch.bool: torch.uint8,
     torch.complex32: torch.complex64,
     **{getattr(torch, f"uint{bits}"): getattr(torch, f"int{bits}") for bits in (16, 32, 64)},
     **{dtype: torch.float32 for name, dtype in vars(torch).items() if name.startswith("float8_")},

@@ -51,7 +51,7 @@ def _pad(x: Tensor, pads: Sequence[int], value: Any = 0) -> Tensor:
     for axis, before, after in ends:
         shape[axis] += before + after
         x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-    layout = layout_of(torch.constant_pad_nd, shape, x, [int(pad > 0) for pad in pads])
+    layout = layout_of(torch.constant_pad_nd, shape, x, [min(max(pad, 0), 2) for pad in pads])
     inside = new = _new(layout, x.device).fill_(value)
     for axis, before, _ in ends:
         inside = inside.narrow(axis, max(before, 0), x.shape[axis])

@@ -31,7 +31,7 @@ LOGICAL = ("logical_and", "logical_or", "logical_not")
 RENAMED = {
     **{"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min", "floor_divide": "floor_div"},
     **{"__lshift__": "lshift", "bitwise_left_shift": "lshift", "__rshift__": "rshift", "bitwise_right_shift": "rshift"},
-    **{"logical_xor": "bitwise_xor", "_conj_physical": "conj"},
+    **{"logical_xor": "bitwise_xor", "_conj_physical": "conj", "sgn": "sign"},
 }
 # A last bit of their input can change much of their result. So does it for any result that is an integer or a bool.
 STEP_FUNCTIONS = (
@@ -141,7 +141,6 @@ SPELLINGS: dict[str, Spelling] = {
     "rsub": lambda f, a, b, alpha=1: _add(f, b, a, -alpha),
     "div": _div,
     "pow": _pow,
-    "sgn": lambda f, x: f("where", f("eq", x, 0), 0, f("div", x, f("abs", x))) if f.dtype.is_complex else f("sign", x),
     "addcmul": _addcmul,
     "masked_fill": lambda f, x, mask, value: f("where", mask, value, x),
     "nan_to_num": _nan_to_num,

@@ -17,7 +17,7 @@ from tma_transpose.pytorch.fusing.miniatures import layout_like, layout_of
 from tma_transpose.pytorch.fusing.moves import MOVES
 from tma_transpose.pytorch.fusing.nodes import Memory, Node
 from tma_transpose.pytorch.fusing.numbers import check_numbers
-from tma_transpose.pytorch.fusing.pointwise import operand_dtype
+from tma_transpose.pytorch.fusing.pointwise import CONDITIONS, operand_dtype
 from tma_transpose.pytorch.fusing.stand_ins import StandIn, Storage, meta, moved
 from tma_transpose.pytorch.fusing.translation import POINTWISE
 from tma_transpose.runtime.signature import Signature, signature
@@ -213,9 +213,21 @@ def _compute(op: Any, args: Any, kwargs: Any, device: torch.device) -> StandIn:
     shape = tuple(torch.broadcast_tensors(*layouts)[0].shape) if layouts else ()
     layout = layout_of(op, shape, *args, **kwargs)
     dtype = operand_dtype(name, tree_map_only(StandIn, lambda x: x.layout_, args), layout.dtype)
+    if device.type != "cpu" and any(x.dtype != dtype for x in layouts):
+        layout = _with_no_copies(op, args, kwargs, dtype, layout)
     check_numbers(op, args, kwargs, dtype, device)
     args, kwargs = tree_map_only(StandIn, StandIn.read, (args, kwargs))
     return StandIn.of(Storage(layout, device, Node(name, shape, layout.dtype, device, args, kwargs, dtype)))
+
+
+def _with_no_copies(op: Any, args: Any, kwargs: Any, dtype: torch.dtype, result: Tensor) -> Tensor:
+    """A CPU first copies operands of other dtypes, and takes the result's layout from the copies. A GPU does not."""
+    condition = CONDITIONS.get(op.overloadpacket.__name__)
+    alike = [
+        meta(x.shape, x.stride(), dtype) if isinstance(x, Tensor) and x.dim() and place != condition else x
+        for place, x in enumerate(args)
+    ]
+    return meta(result.shape, layout_of(op, result.shape, *alike, **kwargs).stride(), result.dtype)
 
 
 def _quantize(x: StandIn, floor: float, offsets: StandIn | None, maxima: Any, *fields: Any) -> list[StandIn]:

@@ -78,9 +78,12 @@ class StandIn(Hollow):
             raise Unsupported("it writes into an input. Clone that first, or return a new tensor")
         if not own.numel():
             return
-        if own.dtype != home.layout.dtype or overlaps_itself(own.shape, own.stride()):
-            raise Unsupported("it writes through a view that has another dtype, or that overlaps itself")
+        if overlaps_itself(own.shape, own.stride()):
+            raise Unsupported("it writes through a view that overlaps itself")
         value, is_whole = self._signed(value), own.numel() == home.layout.numel()
+        if own.dtype != home.layout.dtype:
+            _write_reinterpreted(home, own, value)
+            return
         if _place(own) != _place(home.layout):
             stages = reading(*_place(home.layout)), replace(writing(*_place(own)), is_partial=not is_whole)
             is_alone = is_whole or (home.value is None and home.memory is None)
@@ -135,16 +138,34 @@ def _read(home: Storage, view: Tensor) -> Node:
 
 def _reinterpreted(home: Storage, view: Tensor) -> Node:
     """Complex numbers as pairs of real ones, and back."""
+    if _is_complex_of(view, home.layout):
+        parts = (_read(home, places) for places in _parts(view))
+        return _like(view, home, "complex", *parts, operand_dtype=home.layout.dtype)
+    return _read(_as_pairs(home, view), view)
+
+
+def _write_reinterpreted(home: Storage, view: Tensor, value: Node) -> None:
+    if _is_complex_of(view, home.layout):
+        for name, places in zip(("real", "imag"), _parts(view), strict=True):
+            StandIn.of(home, places).write(_like(places, home, name, value, operand_dtype=view.dtype))
+    else:
+        StandIn.of(pairs := _as_pairs(home, view), view).write(value)
+        StandIn.of(home).write(_read(pairs, home.layout))
+
+
+def _is_complex_of(numbers: Tensor, parts: Tensor) -> bool:
+    return numbers.is_complex() and numbers.dtype.to_real() == parts.dtype
+
+
+def _parts(numbers: Tensor) -> list[Tensor]:
+    sizes, strides, start = _place(numbers)
+    return [meta(sizes, [2 * step for step in strides], numbers.dtype.to_real(), 2 * start + part) for part in (0, 1)]
+
+
+def _as_pairs(home: Storage, view: Tensor) -> Storage:
     whole = home.layout
-    if view.is_complex() and view.dtype.to_real() == whole.dtype:
-        strides, start = [2 * stride for stride in view.stride()], 2 * int(view.storage_offset())
-        parts = (_read(home, meta(view.shape, strides, whole.dtype, start + part)) for part in (0, 1))
-        return _like(view, home, "complex", *parts, operand_dtype=whole.dtype)
-    if not whole.is_complex() or whole.dtype.to_real() != view.dtype:
-        raise Unsupported(f"it computes with the bits of a {whole.dtype} that it has computed, as {view.dtype}")
-    strides = [2 * stride for stride in whole.stride()]
-    pairs = Storage(meta((*whole.shape, 2), (*strides, 1), view.dtype), home.device)
-    for part, name in enumerate(("real", "imag")):
-        places = meta(whole.shape, strides, view.dtype, part)
-        StandIn.of(pairs, places).write(_like(places, home, name, home.value, operand_dtype=whole.dtype))
-    return _read(pairs, view)
+    if not _is_complex_of(whole, view):
+        raise Unsupported(f"it takes the bits of a {whole.dtype} that it has computed as {view.dtype}")
+    pairs = Storage(meta((*whole.shape, 2), (*_parts(whole)[0].stride(), 1), view.dtype), home.device)
+    _write_reinterpreted(pairs, whole, _read(home, whole))
+    return pairs
