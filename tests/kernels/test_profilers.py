@@ -36,7 +36,9 @@ def test_the_watched_programs_cover_every_family():
     runs = [plan.kernel for plan in found if plan.params.method == "runs"]
     assert {kernel.bulk for kernel in runs} == {False, True}
     assert {bool(s.halo) for kernel in runs for s in kernel.stores if s.shift_step < s.vector} == {False, True}
-    assert {kernel.store_rank for kernel in runs} >= {1, 2, 4} and {kernel.itemsize for kernel in runs} >= {1, 2, 8, 16}
+    assert {len(store.order) for kernel in runs for store in kernel.stores} >= {1, 2, 4} and {
+        kernel.loads[0].itemsize for kernel in runs
+    } >= {1, 2, 8, 16}
 
 
 @pytest.mark.gpu

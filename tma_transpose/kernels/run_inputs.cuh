@@ -121,21 +121,3 @@ template <class Load> struct Input {
     }
   }
 };
-
-template <class... Inputs> __device__ inline void loadTile(const Tile& tile, const Inputs&... inputs) {
-  if constexpr (kBulk) {
-    constexpr int issuers = kMostRuns < kThreads ? kMostRuns : kThreads;
-    char* barrier = tile.shared + kBarrierOffset;
-    if (threadIdx.x == 0) initBarrier(barrier, issuers);
-    __syncthreads();
-    if (threadIdx.x < issuers) {
-      (inputs.load(tile), ...);
-      arriveAt(barrier);
-    }
-    waitAt(barrier);
-  } else {
-    (inputs.load(tile), ...);
-    waitForVectors();
-    __syncthreads();
-  }
-}

@@ -2,6 +2,24 @@
 // Once the inputs' runs are in shared memory, each output gathers its operands from there, a vector at a time.
 #include <run_inputs.cuh>
 
+template <class... Inputs> __device__ inline void loadTile(const Tile& tile, const Inputs&... inputs) {
+  if constexpr (kBulk) {
+    constexpr int issuers = kMostRuns < kThreads ? kMostRuns : kThreads;
+    char* barrier = tile.shared + kBarrierOffset;
+    if (threadIdx.x == 0) initBarrier(barrier, issuers);
+    __syncthreads();
+    if (threadIdx.x < issuers) {
+      (inputs.load(tile), ...);
+      arriveAt(barrier);
+    }
+    waitAt(barrier);
+  } else {
+    (inputs.load(tile), ...);
+    waitForVectors();
+    __syncthreads();
+  }
+}
+
 template <class T, int kCount> struct Items { T items[kCount]; };
 
 template <class T> __device__ inline T itemAt(unsigned address) {
@@ -13,9 +31,10 @@ template <class T, int kCount, int kAlignment> __device__ inline Items<T, kCount
   constexpr int perWord = kCount * sizeof(T) < 16 ? kCount : 16 / sizeof(T), words = kCount / perWord;
   using Piece = Vector<T, perWord>;
   constexpr bool isShifted = kAlignment < perWord * sizeof(T);
+  const char* first = sharedPointer(isShifted ? address & ~15 : address);
   Piece pieces[words + isShifted];
   FOR_RANGE(i, 0, words + isShifted)
-    pieces[i] = Piece::of(loadShared<typename Piece::Word>(sharedPointer((isShifted ? address & ~15 : address) + 16 * i)));
+    pieces[i] = Piece::of(loadShared<typename Piece::Word>(first + 16 * i));
   if constexpr (isShifted) {
     auto at = [&](int i) -> unsigned& { return pieces[i / 4].registers[i % 4]; };
     FOR_RANGE(i, 0, 4 * words + 2) at(i) = address & 8 ? at(i + 2) : at(i);
@@ -65,7 +84,8 @@ template <class Store> struct Output {
   // Where an input has the element at `position` along a row.
   template <class Load> __device__ unsigned addressIn(const Input<Load>& input, const Row& row, int position) const {
     unsigned address = sharedAddress(tile.shared) + input.cornerOffset(), rest = position + kLead;
-    FOR_RANGE(place, kRunRank, kRank) address += input.sharedOffset(Store::axis(place), row.indices[Store::axis(place)]);
+    FOR_RANGE(place, kRunRank, kRank)
+      address += input.sharedOffset(Store::axis(place), row.indices[Store::axis(place)]);
     FOR_RANGE(place, 0, kRunRank - 1) {
       address += input.sharedOffset(Store::axis(place), rest % extentOf(Store::axis(place)));
       rest /= extentOf(Store::axis(place));
@@ -99,13 +119,15 @@ template <class Store> struct Output {
       FOR_RANGE(place, 1, kRunRank) {
         int axis = Store::axis(place - 1);
         masks[place] = multiplesAfter(index, period *= extentOf(axis));
-        jumps[place] = Load::stride(Store::axis(place)) - Load::stride(axis) - input.sharedOffset(axis, extentOf(axis) - 1);
+        jumps[place] = Load::stride(Store::axis(place)) - Load::stride(axis);
+        jumps[place] -= input.sharedOffset(axis, extentOf(axis) - 1);
         if (place == 1) masks[0] &= masks[1] - 1;  // a row's end comes in place of its next skew
       }
       Items<T, kVector> found;
       FOR_RANGE(i, 0, kVector) {
         FOR_RANGE(place, 0, kRunRank) {
-          if (i && i % Store::jumpStep(place) == 0 && jumps[place]) addIfSet(address, jumps[place], masks[place], 1u << i);
+          if (i && i % Store::jumpStep(place) == 0 && jumps[place])
+            addIfSet(address, jumps[place], masks[place], 1u << i);
         }
         found.items[i] = Load::kAxes ? itemAt<T>(address + i * Load::stride(inner)) : input.only;
       }
@@ -119,7 +141,8 @@ template <class Store> struct Output {
     return Vector<Type, kVector>::packing(values).word();
   }
 
-  template <class... Inputs> __device__ __forceinline__ void store(const Program& program, const Inputs&... inputs) const {
+  template <class... Inputs>
+  __device__ __forceinline__ void store(const Program& program, const Inputs&... inputs) const {
     constexpr unsigned count = Store::kRuns * Store::kVectors, group = Store::kGroup;
     // The positions that this block may write. With a halo they start in the tile before.
     int begin = Store::kHalo && tile.origin[kLast] ? -Store::kHalo * Store::kRow : 0;
@@ -136,7 +159,8 @@ template <class Store> struct Output {
 
   // Those that `begin` and `end` cut. A lane for each element lets a warp write each as one request.
   template <class... Inputs>
-  __device__ __forceinline__ void storeCutVectors(int begin, int end, const Program& program, const Inputs&... inputs) const {
+  __device__ __forceinline__ void storeCutVectors(int begin, int end, const Program& program,
+                                                  const Inputs&... inputs) const {
     constexpr bool isShifted = Store::kShiftStep < kVector;
     bool cutsBegin = isShifted && begin == 0;
     bool cutsEnd = (isShifted || end % kVector) && !(Store::kHalo && end == extentOf(kLast) * Store::kRow);
