@@ -54,16 +54,10 @@ def test_every_kind_of_watcher_is_seen():
         with watcher:
             look(x)
     torch.vmap(look)(x)
-    torch.jit.trace(look, x, check_trace=False)
-    assert seen == [
-        (False, False),
-        (False, False),
-        (True, False),
-        (True, False),
-        (True, True),
-        (True, True),
-        (True, False),
-    ]
+    assert seen == [*[(False, False)] * 2, *[(True, False)] * 2, *[(True, True)] * 2]
+    if hasattr(torch.jit, "trace"):  # the newest torch has dropped it
+        torch.jit.trace(look, x, check_trace=False)
+        assert seen[-1] == (True, False)
 
 
 def test_a_function_mode_is_listed_and_sees_no_grad():
