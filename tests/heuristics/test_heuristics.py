@@ -119,6 +119,7 @@ def test_a_narrow_axis_gets_a_narrow_swizzle(width, swizzle):
 @pytest.mark.parametrize(
     "workload", [w for w in read_workloads() if w.group in ("aligned", "fused")], ids=lambda w: w.name
 )
+@pytest.mark.nvfuser
 def test_aligned_and_fused_workloads_are_ours_through_the_flag(workload, gpu):
     inputs = workload.inputs("meta")
     plan = plan_of(OPERATIONS[workload.op].definition(workload.dims, inputs), inputs, KNOWN_GPUS[gpu])

@@ -26,7 +26,7 @@ template <class... Layouts> struct Quantizer : Side<Layouts>... {
   __device__ float scaleFromValues(const Tile& tile, const Values& values) const {
     if constexpr (kIsSquare) {
       Scale scale = scaleOf(blockMaximum(values.largest(), tile.shared), floor);
-      EACH_SIDE(storeTileScale(tile, scale.stored));
+      if (threadIdx.x % kSide < 4) EACH_SIDE(storeTileScale(tile, scale.stored));  // it, and 3 of padding at most
       return scale.factor;
     } else {
       EACH_SIDE(shareMaxima(tile, values));
