@@ -81,7 +81,7 @@ class Linear(nn.Linear):
 def final_loss(recipe: str, steps: int = 300) -> float:
     """A perceptron learns a teacher's classes. A width of 640 has five blocks, so its scales are padded."""
     torch.manual_seed(0)
-    width, tokens = (640, 1000) if DEVICE == "cuda" else (128, 150)
+    width, tokens = (640, 1024) if DEVICE == "cuda" else (128, 150)
     teacher = torch.randn(128, 128, device=DEVICE)
     model = nn.Sequential(Linear(128, width, recipe), nn.GELU(), Linear(width, 128, recipe))
     optimizer, losses = torch.optim.AdamW(model.parameters(), 3e-3), []

@@ -14,6 +14,7 @@ from tma_transpose.targets import analyze_target, flag_renderer, renderer_of
 
 # Whole tiles, so that every block makes the same accesses.
 BANK_SHAPE = (512, 512)
+BANK_REPEATS = 3
 BANK_CASES = [
     *((dtype, SETTINGS[name]) for dtype in ONE_OF_EACH_SIZE for name in ("FTF", "TFT")),
     (torch.bfloat16, SETTINGS["TTT"]),
@@ -83,6 +84,8 @@ if __name__ == "__main__":
     for body, inputs, params in calls:
         analysis, arguments = analyze_target(body, inputs)
         renderer = flag_renderer() if sys.argv[2] == "flag" else renderer_of(body)
-        Call(analysis, inputs[0].device, TransposeParams(**params), renderer)(arguments)
+        call = Call(analysis, inputs[0].device, TransposeParams(**params), renderer)
+        for _ in range(BANK_REPEATS if sys.argv[1] == "banks" else 1):
+            call(arguments)
     torch.cuda.synchronize()
     print(f"launched {len(calls)} kernels")

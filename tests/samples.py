@@ -78,6 +78,9 @@ def saturated(x, dtype):
     """Eager's cast, except that fp8 saturates."""
     if dtype.is_floating_point and dtype.itemsize == 1 and dtype != torch.float8_e8m0fnu:
         x = (x.real if x.is_complex() else x).float().clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    elif dtype == torch.float8_e8m0fnu:  # torch 2.11 rounds these subnormals up, and 2.16 to the nearest
+        x = (x.real if x.is_complex() else x).float()
+        x = x.masked_fill(x.abs() < 1.5 * 2.0**-127, 0)
     return x.to(dtype)
 
 

@@ -142,8 +142,9 @@ def eager_results(inputs):
         if name == "sigmoid" and inputs[0].is_cpu and inputs[0].is_complex():
             results[name][(-inputs[0]).exp().isinf()] = 0  # a NaN, where both parts overflow
         if name == "sgn" and inputs[0].is_cpu and inputs[0].is_complex():  # it overflows on subnormals
-            parts = torch.view_as_real(inputs[0]) / inputs[0].abs()[..., None]
-            results[name] = torch.view_as_complex(parts.where(inputs[0][..., None] != 0, 0).contiguous())
+            z = inputs[0].to(torch.promote_types(inputs[0].dtype, torch.complex64))
+            parts = (torch.view_as_real(z) / z.abs()[..., None]).where(z[..., None] != 0, 0)
+            results[name] = torch.view_as_complex(parts.contiguous()).to(inputs[0].dtype)
         if name in WRONG_ON_THE_GPU.get(inputs[0].dtype, ()):
             results[name] = case(with_gaps(inputs[0].cpu())).to(inputs[0].device)
     return results

@@ -8,7 +8,7 @@ from math import prod
 
 import pandas as pd
 import pytest
-from profiled import bank_calls, family_calls
+from profiled import BANK_REPEATS, bank_calls, family_calls
 from support import ROOT, plan_of
 
 from tma_transpose.validators.bank_conflicts import access_costs
@@ -53,9 +53,9 @@ def test_wavefronts_match_nsight_computes_counters(renderer):
         [sum(c.wavefronts for c in access_costs(p.kernel) if c.is_write == w) * prod(p.grid) for w in (False, True)]
         for p in plans(bank_calls)
     ]
-    # With other processes on the GPU, a counter has come out 2% high. One way more or less is 12% at the least.
-    for counted, ours in zip(table[metrics].to_numpy().tolist(), predicted, strict=True):
-        assert counted == pytest.approx(ours, rel=0.05, abs=256)
+    # Other processes on the GPU add to a count, so the least is taken. One way more or less is 12% at the least.
+    counted = table[metrics].to_numpy().reshape(len(predicted), BANK_REPEATS, 2).min(1).tolist()
+    assert counted == [pytest.approx(ours, rel=0.05, abs=256) for ours in predicted]
 
 
 @pytest.mark.gpu

@@ -1,5 +1,6 @@
 """Functions as people write them: in place, as modules, with constants, and with results of every kind."""
 
+import gc
 import inspect
 import threading
 
@@ -13,6 +14,9 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import tma_transpose as tt
+from tma_transpose.pytorch.fusing.nodes import Memory
+from tma_transpose.pytorch.fusing.stand_ins import StandIn
+from tma_transpose.pytorch.fusing.tracing import Handle
 from tma_transpose.targets import analyze_target
 
 
@@ -174,6 +178,18 @@ def test_a_tensor_that_is_kept_from_inside_says_so(device):
     tt.fuse(lambda x: kept.append(x + 1) or T(x), strict=True)(torch.randn(48, 64, device=device))
     with pytest.raises(RuntimeError, match="kept from inside a fused function"):
         kept[0] * 2
+
+
+def test_old_shapes_are_forgotten(device, launches):
+    def handles_after(shapes):
+        for rows in shapes:
+            assert fused(x[: 8 * rows]).shape == (8, 8 * rows)
+        gc.collect()
+        return sum(type(one) in (Handle, StandIn, Memory) for one in gc.get_objects())
+
+    fused, x = tt.fuse(lambda x: T(x + 1), strict=True), torch.ones(4800, 8, device=device)
+    first = handles_after(range(1, 300))
+    assert handles_after(range(300, 600)) <= first and len(launches) == 599
 
 
 def test_threads_leave_no_mode_behind():

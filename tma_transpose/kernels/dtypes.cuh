@@ -42,7 +42,7 @@ struct E8M0 {
   __device__ float widened() const { return bitCast<float>(unsigned(bits) << 23 | (bits == 0 || bits == 255) << 22); }
   __device__ static unsigned rounded(float x) {
     unsigned size = bitCast<unsigned>(x) & 0x7fffffff;
-    return size >= 0x7f800000 ? 255 : size == 1 << 22 ? 0 : (size + (1 << 22)) >> 23;
+    return size >= 0x7f800000 ? 255 : size < 3 << 21 ? 0 : (size + (1 << 22)) >> 23;
   }
   __device__ static unsigned pair(float low, float high) { return rounded(low) | rounded(high) << 8; }
 };

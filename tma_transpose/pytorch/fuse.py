@@ -3,6 +3,7 @@
 import functools
 import sys
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,8 +22,7 @@ from tma_transpose.pytorch.portable import has_kernels
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.torch_private import function_modes, is_observed, tree_flatten, tree_unflatten
 
-REMEMBERED_TORCH_CALLS = 8192
-REMEMBERED_ANALYSES = 256
+REMEMBERED_ANALYSES = 256  # and as many traces
 REFUSALS = (Unsupported, SetupError, KernelFault)
 
 
@@ -31,7 +31,7 @@ class Fused:
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.params, self._strict = fn, params, strict
         self._roots: dict[Any, Step] = {}
-        self._step_count = 0
+        self._branches: deque[tuple[Step, Any]] = deque()
         self._causes: set[str] = set()
         self._calls = functools.lru_cache(REMEMBERED_ANALYSES)(self._plan_call)
 
@@ -86,16 +86,21 @@ class Fused:
     def _trace(
         self, args: Sequence[Any], kwargs: dict[str, Any], takes_device: Callable[[torch.device], bool]
     ) -> tuple[Trace, list[Any], Any, tuple[int, ...]]:
-        if self._step_count > REMEMBERED_TORCH_CALLS:
-            self._roots, self._step_count = {}, 0
         setting = takes_device, torch.is_grad_enabled(), torch.get_default_device() if function_modes() else None
         with Trace(self._roots.get(setting) or self._roots.setdefault(setting, Step()), takes_device) as trace:
             try:
                 result = self.fn(*args, **kwargs)
             finally:
-                self._step_count += trace.new_steps
+                if trace.branch:
+                    self._remember(trace.branch)
         leaves, structure = ([result], None) if isinstance(result, Tensor) else tree_flatten(result)
         return trace, leaves, structure, _result_keys(trace, leaves)
+
+    def _remember(self, branch: tuple[Step, Any]) -> None:
+        self._branches.append(branch)
+        if len(self._branches) > REMEMBERED_ANALYSES:
+            step, key = self._branches.popleft()
+            step.following.pop(key, None)
 
     def _finish(self, trace: Trace, keys: Sequence[int], takes_device: Callable[[torch.device], bool]) -> Any:
         """A refusal is returned, so that it is remembered too."""

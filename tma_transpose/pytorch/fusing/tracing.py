@@ -116,7 +116,8 @@ class Trace(TorchFunctionMode):
 
     def __init__(self, root: Step, takes_device: Callable[[torch.device], bool]) -> None:
         super().__init__()
-        self.step, self.inputs, self.new_steps = root, list[Tensor](), 0
+        self.step, self.inputs = root, list[Tensor]()
+        self.branch: tuple[Step, Any] | None = None  # where it left the known steps
         self._takes_device, self._may_differentiate = takes_device, torch.is_grad_enabled()
         self._has_gradients = False
         self._input_keys: dict[int, Any] = {}
@@ -165,7 +166,7 @@ class Trace(TorchFunctionMode):
         if step is None:
             arguments = tree_map_only(Tensor, lambda x: Reference(self.key(x)), (args, kwargs))
             step = self.step.following[key] = self._record((function, state, arguments))
-            self.new_steps += 1
+            self.branch = self.branch or (self.step, key)
         if isinstance(step, Unsupported):
             raise type(step)(*step.args)
         self.step = step
