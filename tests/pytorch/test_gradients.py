@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import T
 from torch.nn import functional as F
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import tma_transpose as tt
@@ -104,10 +105,20 @@ def test_only_the_inputs_that_the_gradient_needs_are_saved(device):
         result.sum().backward()
 
 
-def test_a_second_derivative_is_a_clear_error(device):
-    (x,) = leaves(device, (24, 40))
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(tt.fuse(lambda x: T(x * x), strict=True)(x).sum(), x, create_graph=True)
+@pytest.mark.parametrize("name", [*FUNCTIONS, "unsaved inputs"])
+def test_a_second_derivative_is_right(name, device, launches):
+    function = FUNCTIONS.get(name, lambda x, bias: (T(x * 2 + bias).flatten(), tt.transpose(x)[1:]))
+    fused, inputs = tt.fuse(function, strict=True), leaves(device, (4, 6), (6,))
+
+    def first(run):
+        results = [x for x in tree_leaves(run(*inputs)) if x.requires_grad]
+        return torch.autograd.grad(sum(x.square().sum() for x in results), inputs, create_graph=True)
+
+    torch.testing.assert_close(found := first(fused), expected := first(function))
+    assert launches
+    torch.testing.assert_close(
+        *(torch.autograd.grad(sum(g.square().sum() for g in gs), inputs) for gs in (found, expected))
+    )
 
 
 def test_an_operation_with_no_derivative_fails_only_where_eagers_does(device):

@@ -17,6 +17,7 @@ from tma_transpose.planning.gpu import H100
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.pytorch.fusing.execution import Execution, Launch, Prepare
 from tma_transpose.pytorch.fusing.gradients import Differentiable, differentiable_bases
+from tma_transpose.pytorch.fusing.nodes import Memory
 from tma_transpose.pytorch.fusing.tracing import Handle, NoKernels, Reference, Rejected, Step, Trace
 from tma_transpose.pytorch.portable import has_kernels
 from tma_transpose.runtime.call import Call
@@ -106,13 +107,21 @@ class Fused:
         """A refusal is returned, so that it is remembered too."""
         runs = takes_device is has_kernels
         forward, backward = (self._preparing(params, runs) for params in (self.params, None))
+        step = trace.step
+
+        def eagerly(inputs: Sequence[Tensor]) -> dict[Memory, Tensor]:
+            pairs = zip(execution.results, step.eagerly(keys, inputs), strict=True)
+            return {memory: result for (memory, _), result in pairs if memory in bases and result.requires_grad}
+
         try:
             recording = trace.recording()
             results = [recording.value(Reference(key)) for key in keys]
             execution, bases = Execution(results, forward, recording.amaxes), differentiable_bases(results)
             with torch.inference_mode(False):
                 gradients = (
-                    Differentiable(execution, bases, recording.inputs, takes_device, backward) if bases else None
+                    Differentiable(execution, bases, recording.inputs, eagerly, takes_device, backward)
+                    if bases
+                    else None
                 )
         except REFUSALS as refusal:
             return type(refusal)(*refusal.args)

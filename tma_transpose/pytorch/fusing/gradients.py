@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tma_transpose.errors import KernelFault, SetupError, Unsupported
+from tma_transpose.ir.problem import span
 from tma_transpose.pytorch.fusing.execution import Execution, Prepare
 from tma_transpose.pytorch.fusing.nodes import Memory
 from tma_transpose.pytorch.fusing.recording import Description, Recorder, describe, input_at
@@ -32,17 +33,19 @@ def differentiable_bases(results: Sequence[StandIn]) -> dict[Memory, StandIn]:
 
 
 class Differentiable:
-    """Runs `forward` as one node of autograd's graph."""
+    """Runs `forward` as one node of autograd's graph. `eagerly` gives eager's result for each of `bases`."""
 
     def __init__(
         self,
         forward: Execution,
         bases: Mapping[Memory, StandIn],
         inputs: Mapping[int, StandIn],
+        eagerly: Callable[[Sequence[Tensor]], Mapping[Memory, Tensor]],
         takes_device: Callable[[torch.device], bool],
         prepare: Prepare,
     ) -> None:
         self.forward, self.outputs = forward, [bases.get(memory) for memory in forward.memories]
+        self._inputs, self._eagerly = inputs, eagerly
         self._leaves = {position: x for position, x in inputs.items() if x.requires_grad}
         self._count, self._prepare = max(inputs) + 1, prepare
         self._recorder = Recorder(takes_device, takes_anything=True)
@@ -74,6 +77,23 @@ class Differentiable:
         inputs = [*map(known.get, range(self._count)), *incoming]
         found = dict(zip(positions, backward.views(inputs, backward(inputs)), strict=True))
         return [found.get(position) for position in range(self._count)]
+
+    def eager_gradients(self, saved: Sequence[Tensor], incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """They can be differentiated again. They do not depend on an input that was not saved, so ones stand for it."""
+        inputs = {position: x.view_as(x) for position, x in zip(self.saved, saved, strict=True)}
+        for position in self._inputs.keys() - inputs.keys():
+            like = self._inputs[position]
+            ones = torch.ones(span(like.shape, like.stride()), dtype=like.dtype, device=like.device)
+            inputs[position] = ones.as_strided(like.shape, like.stride()).requires_grad_(like.requires_grad)
+        results = self._eagerly([inputs[position] for position in range(self._count)])
+        pairs = [(m, x) for m, x in zip(self.forward.memories, incoming, strict=True) if m in results and x is not None]
+        outputs, leaves = [base_of(results[memory]) for memory, _ in pairs], [inputs[n] for n in self._leaves]
+        found = (
+            torch.autograd.grad(outputs, leaves, [x for _, x in pairs], create_graph=True, allow_unused=True)
+            if pairs
+            else ()
+        )
+        return list(map(dict(zip(self._leaves, found, strict=False)).get, range(self._count)))
 
     def _record(self, incoming: tuple[Description | None, ...]) -> tuple[Execution, list[int]]:
         """Also gives the position of the input that each result belongs to."""
@@ -119,9 +139,5 @@ class FusedFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "a function under tma_transpose.fuse has no second derivative, so it does not take create_graph=True. "
-                "Call the function itself, which is the `.fn` of the fused one."
-            )
-        return None, *ctx.function.gradients(ctx.saved_tensors, incoming)
+        gradients = ctx.function.eager_gradients if torch.is_grad_enabled() else ctx.function.gradients
+        return None, *gradients(ctx.saved_tensors, incoming)

@@ -69,6 +69,28 @@ class Step:
     result: Any = None
     following: dict[Any, Any] = field(default_factory=dict)  # steps, refusals, and what a finished trace came to
 
+    def path(self) -> list["Step"]:
+        steps, step = [], self
+        while step.before is not None:
+            steps.append(step)
+            step = step.before
+        return steps[::-1]
+
+    def eagerly(self, keys: Sequence[int], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Makes the calls up to this one on real tensors, and gives what the handles of `keys` stand for."""
+
+        def real(reference: Reference) -> Tensor:
+            return values[reference.key] if isinstance(reference.key, int) else inputs[reference.key[0]]
+
+        values: dict[int, Tensor] = {}
+        for step in self.path():
+            function, state, arguments = step.call
+            args, kwargs = tree_map_only(Reference, real, arguments)
+            with _in_state(*state):
+                result = RENAMING.get(function, function)(*args, **kwargs)
+            values |= zip(map(id, _listed(step.result)), _listed(result), strict=True)
+        return [values[key] for key in keys]
+
 
 def current_trace() -> "Trace | None":
     if torch.compiler.is_compiling():
@@ -136,11 +158,8 @@ class Trace(TorchFunctionMode):
     def recording(self) -> Recording:
         """Of the steps so far."""
         if self._recording is None:
-            self._recording, steps, step = Recording(self._takes_device), list[Step](), self.step
-            while step.before is not None:
-                steps.append(step)
-                step = step.before
-            for step in reversed(steps):
+            self._recording = Recording(self._takes_device)
+            for step in self.step.path():
                 self._recording.bind(step.result, self._recording.run(*step.call))
         return self._recording
 
