@@ -9,8 +9,8 @@ from support import HAS_NVFUSER, command
 from tma_transpose.perf.bench import shares
 from tma_transpose.perf.candidates import CANDIDATES, NEED_NVFUSER
 from tma_transpose.perf.checking import WrongResult, check_outputs
-from tma_transpose.perf.tables import read_results
-from tma_transpose.perf.workloads import parse_workload
+from tma_transpose.perf.tables import own_version, read_results
+from tma_transpose.perf.workloads import parse_workload, random_workloads
 
 
 def test_demo_prints_the_plan_and_says_whether_it_ran():
@@ -37,6 +37,15 @@ def test_explain_sums_any_dtype(dtype):
     assert "tma_transpose_tiles" in command(f"explain --shape 512,512 --dtype {dtype} --inputs 2 --outputs 2")
 
 
+def test_the_version():
+    assert f"tma-transpose {own_version()}, with torch {torch.__version__}" in command("--version")
+
+
+@pytest.mark.parametrize(("short", "full"), [("bf16", "bfloat16"), ("F32", "float32"), ("fp8", "float8_e4m3fn")])
+def test_a_dtype_by_its_short_name(short, full):
+    assert parse_workload("8 16", "", short) == parse_workload("8 16", "", full)
+
+
 def test_explain_as_text():
     printed = command("explain --shape 4096,4096 --dtype uint8 --gpu gb200 --source --banks")
     assert all(part in printed for part in ("sm_100a", "occupancy", "shared memory", "pass 1", "__global__"))
@@ -52,6 +61,8 @@ def test_explain_as_text():
         ("bench --only nothing", "--only nothing is not among"),
         ("bench --peer nobody", "--peer nobody is not among"),
         ("bench --dtype float32", "describe a --shape"),
+        ("bench --seed 0", "--random, which is not given"),
+        ("bench --fused", "--random, which is not given"),
         ("bench --workloads missing.csv", "missing.csv"),
         ("sweep --param tile=4", "with a name among"),
         ("sweep --param tile_order=sideways", "give output or input"),
@@ -83,3 +94,9 @@ def test_bench_stores_every_candidate(tmp_path):
     left_out = {"fuse", "torchao", *(() if HAS_NVFUSER else NEED_NVFUSER)}
     assert set(shares(read_results(tmp_path / "results.csv"))) == {"group", "name", *CANDIDATES} - left_out
     assert (tmp_path / "results.png").exists()
+
+
+@pytest.mark.gpu
+def test_bench_draws_the_seeds_fused_workloads(tmp_path):
+    assert "median" in command(f"bench --random 2 --seed 5 --fused --peer eager --output {tmp_path / 'results.csv'}")
+    assert set(read_results(tmp_path / "results.csv")["name"]) == {w.name for w in random_workloads(2, 5, fused=True)}

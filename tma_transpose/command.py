@@ -16,11 +16,23 @@ from tma_transpose.perf.bench_command import bench
 from tma_transpose.perf.candidates import OURS
 from tma_transpose.perf.operations import OPERATIONS, Operation
 from tma_transpose.perf.sweep_command import sweep
+from tma_transpose.perf.tables import own_version
 from tma_transpose.perf.workloads import parse_workload
 
-app = typer.Typer(
-    help="Transposes at the speed of a copy, for PyTorch and nvFuser.", no_args_is_help=True, add_completion=False
-)
+app = typer.Typer(no_args_is_help=True, add_completion=False)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"tma-transpose {own_version()}, with torch {torch.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Transposes at the speed of a copy, for PyTorch and nvFuser."""
 
 
 @app.command()

@@ -3,12 +3,15 @@
 from dataclasses import replace
 from math import prod
 
+import pandas as pd
 import pytest
+from support import plan_of
 
 import tma_transpose as tt
+from tma_transpose.perf.bench import spread
 from tma_transpose.perf.checking import check_outputs
 from tma_transpose.perf.operations import OPERATIONS
-from tma_transpose.perf.workloads import SHIPPED, parse_workload, random_workloads, read_workloads
+from tma_transpose.perf.workloads import RANDOM_OPS, SHIPPED, parse_workload, random_workloads, read_workloads
 
 CLEAN = "name,dtype,shape,dims\nmine,float16,64 32,1 0\n"
 
@@ -19,6 +22,11 @@ CLEAN = "name,dtype,shape,dims\nmine,float16,64 32,1 0\n"
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", ",,\n") + ",,,,,\n\n",
         ' Dims ,Name,DTYPE,shape,notes\n"1,0", mine ,float16,"64, 32",a remark',
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ";").replace("64 32", "64,32"),
+        '"name"; "dtype"; "shape"; "dims"\n"mine"; "float16"; "64,32"; "1,0"',
+        "Shapes, for our model;;;\n;;;\n" + CLEAN.replace(",", ";"),
+        CLEAN.replace("float16", "FP16"),
     ],
 )
 def test_a_spreadsheets_file_reads_like_a_clean_one(text, tmp_path):
@@ -31,11 +39,12 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(text, tmp_path):
     ("content", "message"),
     [
         (CLEAN.encode("utf-16"), "Save it as 'CSV UTF-8'"),
-        (CLEAN.replace(",", ";").encode(), "with commas between them"),
+        (CLEAN.replace("dims", "order").encode(), "has no column dims. Line 1 names"),
+        (f"Title\n\n{CLEAN}other,float16,64 32,0 0".encode(), "line 5: dims '0 0'"),
         (CLEAN.replace("64 32", "64,32").encode(), "line 2 has 5 cells for 4 columns"),
         (CLEAN.replace("float16", "half precision").encode(), "line 2: dtype 'half precision'"),
         (CLEAN.splitlines()[0].encode(), "no workloads"),
-        (b"", "has no column dtype, shape, dims"),
+        (b"", "no line that names the columns dtype, shape, dims"),
     ],
 )
 def test_otherwise_the_message_names_the_cause(content, message, tmp_path):
@@ -52,16 +61,33 @@ def test_the_shipped_and_the_random_workloads():
         "narrow",
         "quantize",
         "jobs",
+        "corners",
     }
     assert list(random_workloads(50)) == (some := list(random_workloads(50)))
     assert all(1e6 <= 2 * prod(w.shape) * w.dtype.itemsize <= 1e9 for w in some)
+
+
+def test_random_fused_workloads_are_each_one_kernel():
+    some = list(random_workloads(40, seed=3, fused=True))
+    assert {workload.op for workload in some} == set(RANDOM_OPS) and some != list(random_workloads(40, fused=True))
+    for workload in some:
+        problem = plan_of(OPERATIONS[workload.op].function(workload.dims), workload.inputs("meta")).problem
+        assert len(problem.outputs) == (2 if workload.op in ("two_outputs", "cast_both") else 1)
+
+
+def test_the_spread_is_of_each_workloads_own_ratio():
+    speeds = [{"tma_transpose": 90, "eager": 30}, {"tma_transpose": 50, "eager": 100}, {"tma_transpose": 80}]
+    pairs = zip(random_workloads(3), speeds, strict=True)
+    rows = [w.columns | {"candidate": name, "share_of_copy": n} for w, found in pairs for name, n in found.items()]
+    table = spread(pd.DataFrame(rows))[["against", "least", "median", "most"]]
+    assert table.to_numpy().tolist() == [["a copy", 50, 80, 90], ["eager", 50, 175, 300]]
 
 
 # A small shape for each job, where the shipped one cannot simply be cut down.
 SMALL = {"pixel_shuffle": (2, 8, 9, 16), "patchify": (2, 3, 32, 48), "qkv_split": (2, 9, 3, 4, 16), "swiglu": (40, 96)}
 
 
-@pytest.mark.parametrize("job", [w for w in read_workloads() if w.group == "jobs"], ids=lambda job: job.name)
+@pytest.mark.parametrize("job", [w for w in read_workloads() if w.group in ("jobs", "corners")], ids=lambda w: w.name)
 def test_a_job_is_one_kernel_and_right(job, device, launches):
     function = OPERATIONS[job.op].function(job.dims)
     method = tt.explain(function, job.inputs("meta")).params.method

@@ -7,12 +7,15 @@ from typing import Any
 import pandas as pd
 import torch
 
-from tma_transpose.perf.candidates import CANDIDATES, Run
+from tma_transpose.perf.candidates import CANDIDATES, OURS, Run
 from tma_transpose.perf.checking import check_outputs
 from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.tables import provenance
 from tma_transpose.perf.timing import Replay, copy_replays, set_count, time_replays
 from tma_transpose.perf.workloads import Workload
+
+WORKLOAD_COLUMNS = ["group", "name", "op", "dtype", "shape", "dims"]
+QUANTILES = {"least": 0, "5%": 0.05, "25%": 0.25, "median": 0.5, "75%": 0.75, "most": 1}
 
 
 def prepare(workload: Workload, names: Sequence[str]) -> dict[tuple[str, int], Run]:
@@ -43,8 +46,19 @@ def speed_columns(moved_bytes: int, seconds: float, copy_seconds: float) -> dict
 
 def shares(results: pd.DataFrame) -> pd.DataFrame:
     """A row for each workload and a column for each candidate, then each group's geometric means."""
-    index = ["group", "name", "op", "dtype", "shape", "dims"]
-    table = results.pivot_table("share_of_copy", index, "candidate", sort=False).droplevel(index[2:])
+    table = _by_candidate(results).droplevel(WORKLOAD_COLUMNS[2:])
     means = table.groupby("group", sort=False).agg(lambda c: geometric_mean(c.dropna()) if c.count() else None)
     means["name"] = "geometric mean"
     return pd.concat([table.reset_index(), means.reset_index()])
+
+
+def spread(results: pd.DataFrame) -> pd.DataFrame:
+    """Quantiles of our speed, in percent of a copy's and of each peer's."""
+    table = _by_candidate(results)
+    against = {"a copy": table[OURS]} | {peer: 100 * table[OURS] / table[peer] for peer in table if peer != OURS}
+    quantiles = pd.DataFrame(against).quantile(list(QUANTILES.values())).set_axis(list(QUANTILES))
+    return quantiles.T.reset_index(names="against")
+
+
+def _by_candidate(results: pd.DataFrame) -> pd.DataFrame:
+    return results.pivot_table("share_of_copy", WORKLOAD_COLUMNS, "candidate", sort=False)

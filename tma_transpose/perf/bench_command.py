@@ -8,7 +8,7 @@ import typer
 from rich.progress import track
 
 from tma_transpose.perf import options
-from tma_transpose.perf.bench import measure, prepare, shares
+from tma_transpose.perf.bench import measure, prepare, shares, spread
 from tma_transpose.perf.candidates import CANDIDATES, NEED_NVFUSER, OURS
 from tma_transpose.perf.overheads import measure_overheads
 from tma_transpose.perf.plots import plot_bench
@@ -30,12 +30,19 @@ def bench(
     peer: Annotated[list[str] | None, typer.Option(help=f"Only these, among {', '.join(PEERS)}. Repeat it.")] = None,
     output: Annotated[Path | None, typer.Option(help="A new CSV file for the results. A plot goes beside it.")] = None,
     overheads: Annotated[bool, typer.Option(help="Measure host time, the first call and memory instead.")] = False,
+    seed: Annotated[int | None, typer.Option(help="Which workloads --random draws; 0 by default.")] = None,
+    fused: Annotated[bool, typer.Option("--fused", help="Give the workloads of --random arithmetic.")] = False,
 ) -> None:
     """Time our kernel and its peers, as shares of a plain copy."""
     with options.plain_errors():
         if random and (shape or workloads or only):
             raise ValueError("--random makes its own workloads, so it takes no --shape, --workloads or --only")
-        chosen = list(random_workloads(random)) or options.choose_workloads(shape, dims, dtype, op, workloads, only)
+        if random and (dims or dtype or op):
+            typer.echo("Ignored: --dims, --dtype and --op, because --random draws its own.", err=True)
+        if not random and (fused or seed is not None):
+            raise ValueError("--seed and --fused describe the workloads of --random, which is not given")
+        drawn = list(random_workloads(random, seed or 0, fused))
+        chosen = drawn or options.choose_workloads(shape, dims, dtype, op, workloads, only)
         if unknown := set(peer or ()) - set(PEERS):
             raise ValueError(f"--peer {min(unknown)} is not among {', '.join(PEERS)}")
         for path in (output, output.with_suffix(".png")) if output else ():
@@ -53,5 +60,7 @@ def bench(
             if output:
                 write_results(pd.DataFrame(rows), output)
         show(shares(pd.DataFrame(rows)), f"% of copy speed on {card.name}")
+        if random:
+            show(spread(pd.DataFrame(rows)), "The spread, in %")
         if output:
             plot_bench(pd.DataFrame(rows), output.with_suffix(".png"))

@@ -65,5 +65,6 @@ JOBS: dict[str, tuple[Callable[..., list[Tensor]], Callable[[Tensor], list[Tenso
     "rope": (_rope, _angles),
     "qkv_split": (lambda _, x: [part.transpose(1, 2).contiguous() for part in x.unbind(2)], None),
     "pad_tokens": (lambda P, x: [P(functional.pad(x, (0, 0, 0, -x.shape[-2] % TOKEN_UNIT)))], None),
+    "grey_to_rgb": (lambda P, x: [P(x.expand(-1, 3, -1, -1))], None),
     "conjugate": (lambda P, x: [P(x.conj()).resolve_conj()], None),
 }

@@ -16,10 +16,13 @@ NO_NVFUSER = "none"  # in place of its version, where it had no part in a run
 TEXT_COLUMNS = ("gpu", "torch", "nvfuser", "tma_transpose", "name", "group", "shape", "dims")
 
 
+def own_version() -> str:
+    return next((found.version for found in metadata.distributions(name="tma-transpose")), "source")
+
+
 def provenance(gpu: str, with_nvfuser: bool = True) -> dict[str, Any]:
-    own = next((found.version for found in metadata.distributions(name="tma-transpose")), "source")
     nvfuser = NVFUSER_VERSION if with_nvfuser and why_no_nvfuser() is None else NO_NVFUSER
-    versions = {"torch": str(torch.__version__), "nvfuser": nvfuser, "tma_transpose": own}
+    versions = {"torch": str(torch.__version__), "nvfuser": nvfuser, "tma_transpose": own_version()}
     return {"format_version": FORMAT_VERSION, "gpu": gpu, **versions}
 
 

@@ -2,6 +2,7 @@
 
 import csv
 import random
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
@@ -14,6 +15,15 @@ from tma_transpose.perf.operations import OPERATIONS
 
 SHIPPED = Path(__file__).with_name("workloads.csv")
 REQUIRED_COLUMNS = ("dtype", "shape", "dims")
+SEPARATORS = ",;\t|"
+SHORT_DTYPES = {
+    "bf16": "bfloat16",
+    **{f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (16, 32, 64)},
+    **dict.fromkeys(("fp8", "e4m3"), "float8_e4m3fn"),
+    "e5m2": "float8_e5m2",
+}
+# The ops with arithmetic that take any shape and any permutation.
+RANDOM_OPS = ("add_relu", "silu_gate", "add_other_layout", "bias", "gelu_position", "two_outputs", "cast_both", "scale")
 
 
 @dataclass(frozen=True)
@@ -37,7 +47,9 @@ class Workload:
 
 def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = "", group: str = "") -> Workload:
     """With no `dims`, the last two axes are swapped."""
-    sizes, op = _integers("shape", shape), op or "copy"
+    sizes, op = _integers("shape", shape), op.lower() or "copy"
+    dtype = dtype.lower().removeprefix("torch.")
+    dtype = SHORT_DTYPES.get(dtype, dtype)
     if not sizes or min(sizes) < 1:
         raise ValueError(f"shape {shape!r} needs one or more sizes, each at least 1")
     axes = list(range(len(sizes)))
@@ -45,7 +57,7 @@ def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = 
     order = tuple(dim + len(sizes) * (dim < 0) for dim in _integers("dims", dims)) or swapped
     if sorted(order) != axes:
         raise ValueError(f"dims {dims!r} must name each of the {len(sizes)} axes of shape {shape!r} once")
-    if not isinstance(element := vars(torch).get(dtype.removeprefix("torch.")), torch.dtype):
+    if not isinstance(element := vars(torch).get(dtype), torch.dtype):
         raise ValueError(f"dtype {dtype!r} is not one of torch's, such as bfloat16 or float32")
     if op not in OPERATIONS:
         raise ValueError(f"op {op!r} is not one of {', '.join(OPERATIONS)}")
@@ -55,7 +67,7 @@ def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = 
         raise ValueError(f"op {op!r} swaps the last two axes of a float16, bfloat16 or float32 tensor")
     if op == "swiglu_1x128" and sizes[-1] % 2:
         raise ValueError(f"op {op!r} halves the last axis, and shape {shape!r} ends in an odd size")
-    name = name or f"{op}_{dtype.removeprefix('torch.')}_{'x'.join(map(str, sizes))}"
+    name = name or f"{op}_{dtype}_{'x'.join(map(str, sizes))}"
     workload = Workload(name, group or "own", op, element, sizes, order)
     if op in JOBS:
         try:
@@ -68,18 +80,20 @@ def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = 
 
 
 def read_workloads(path: Path = SHIPPED) -> list[Workload]:
+    """Lines above the one that names the columns are a title."""
     try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            reader = csv.reader(file, strict=True)
-            rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
+        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
+        start = next((place for place, line in enumerate(lines) if _names_columns(line)), None)
+        if start is None:
+            raise ValueError(f"{path} has no line that names the columns {', '.join(REQUIRED_COLUMNS)}")
+        separator = csv.Sniffer().sniff(lines[start], SEPARATORS).delimiter
+        reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+        rows = [(start + reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     except (UnicodeDecodeError, csv.Error) as error:
         raise ValueError(f"{path} is not a UTF-8 CSV file ({error}). Save it as 'CSV UTF-8'.") from error
-    header = [cell.lower() for cell in rows[0][1]] if rows else []
+    header = [cell.lower() for cell in rows[0][1]]
     if missing := [column for column in REQUIRED_COLUMNS if column not in header]:
-        raise ValueError(
-            f"{path} has no column {', '.join(missing)}. Its first line must name the columns, with commas "
-            f"between them, and it has {header}."
-        )
+        raise ValueError(f"{path} has no column {', '.join(missing)}. Line {start + 1} names {header}.")
     if repeated := [column for column in header if column and header.count(column) > 1]:
         raise ValueError(f"{path} has two columns named {repeated[0]}")
     if len(rows) == 1:
@@ -87,11 +101,16 @@ def read_workloads(path: Path = SHIPPED) -> list[Workload]:
     return [_read_row(f"{path}, line {line}", header, cells) for line, cells in rows[1:]]
 
 
-def random_workloads(count: int, seed: int = 0) -> Iterator[Workload]:
-    """Copies that move 1 MB to 1 GB, of rank 2 to 5. About half of the sizes are round, as in real models."""
+def random_workloads(count: int, seed: int = 0, fused: bool = False) -> Iterator[Workload]:
+    """Copies that move 1 MB to 1 GB, of rank 2 to 5. About half of the sizes are round, as in real models.
+
+    With `fused`, each carries one of RANDOM_OPS, whose further tensors come on top.
+    """
     generator = random.Random(seed)
+    dtypes = ["bfloat16", "float16", "float32", "float64"]
     while count:
-        dtype = generator.choice(["float8_e4m3fn", "bfloat16", "float16", "float32", "float64"])
+        op = generator.choice(RANDOM_OPS) if fused else "copy"
+        dtype = generator.choice(dtypes if fused else ["float8_e4m3fn", *dtypes])
         elements = 10 ** generator.uniform(6, 9) / (2 * getattr(torch, dtype).itemsize)
         weights = [generator.uniform(0.1, 1) for _ in range(generator.randint(2, 5))]
         sizes = [max(round(elements ** (weight / sum(weights))), 2) for weight in weights]
@@ -99,7 +118,13 @@ def random_workloads(count: int, seed: int = 0) -> Iterator[Workload]:
         dims = generator.sample(range(len(sizes)), len(sizes))
         if dims != sorted(dims) and 1e6 <= 2 * prod(sizes) * getattr(torch, dtype).itemsize <= 1e9:
             count -= 1
-            yield parse_workload(" ".join(map(str, sizes)), " ".join(map(str, dims)), dtype, group="random")
+            yield parse_workload(" ".join(map(str, sizes)), " ".join(map(str, dims)), dtype, op, group="random")
+
+
+def _names_columns(line: str) -> bool:
+    """Two of the three are enough, so that the message can name the third."""
+    cells = {cell.strip().strip('"') for cell in re.split(f"[{SEPARATORS}]", line.lower())}
+    return len(cells.intersection(REQUIRED_COLUMNS)) > 1
 
 
 def _read_row(place: str, header: list[str], cells: list[str]) -> Workload:
