@@ -117,6 +117,13 @@ def test_entry_point_and_barrier_runtime():
     assert "fence.mbarrier_init" in ptx
 
 
+@pytest.mark.parametrize("instruction", ["mbarrier.try_wait.parity", "fence.proxy.async"])
+def test_memory_clobbers(instruction):
+    text = tile_source(plan_of(*summed(2, 1), **SETTINGS["TTT"]).kernel).text
+    statements = [found for found in re.findall(r"asm volatile\(.*?\);\n", text, re.DOTALL) if instruction in found]
+    assert statements and all(found.endswith(': "memory");\n') for found in statements)
+
+
 def test_separate_registers():
     plan = plan_of(*summed(2, 2), method="registers")
     assert "Alias Allocation - register" in unedited(plan)
@@ -145,6 +152,7 @@ def test_float_clamp_and_packed_conversion():
         ("planned_arena", lambda kernel: edits.planned_arena("", kernel, {})),
         ("shared_barrier", lambda kernel: edits.shared_barrier(edits.ARENA + "}\n", kernel, {"T1": 0})),
         ("barrier_runtime", lambda kernel: edits.barrier_runtime("")),
+        ("memory_clobbers", lambda kernel: edits.memory_clobbers("", "")),
         ("cache_policy", lambda kernel: edits.cache_policy("", "evict_last", "normal")),
         ("float_clamp", lambda kernel: edits.float_clamp("")),
         ("packed_conversion", lambda kernel: edits.packed_conversion("", "__float2e4m3(*reinterpret_cast<Array")),

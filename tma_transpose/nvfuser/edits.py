@@ -134,6 +134,15 @@ def barrier_runtime(prelude: str) -> str:
     return _replace("barrier_runtime", prelude, "tx_count) {\n  volatile uint64_t", "tx_count) {\n  uint64_t")
 
 
+def memory_clobbers(prelude: str, code: str) -> tuple[str, str]:
+    """nvFuser's wait and fence do not tell the compiler that memory changes, so a tile's accesses may pass them."""
+    wait, fence = '::"r"(smem_barrier_ptr),\n      "r"(parity)', '"fence.proxy.async;\\n"'
+    prelude = _replace("memory_clobbers", prelude, f"{wait});\n#else", f'{wait} : "memory");\n#else')
+    if "fenceAsyncProxy" in code:
+        code = _replace("memory_clobbers", code, f"{fence});", f'{fence} ::: "memory");')
+    return prelude, code
+
+
 def cache_policy(prelude: str, loads: str, stores: str) -> str:
     """Give an L2 policy to every TMA copy: tiled and linear, loads and stores."""
 
