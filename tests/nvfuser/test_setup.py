@@ -1,5 +1,6 @@
 """Finding the stack and building the patches."""
 
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -39,22 +40,51 @@ except tt.SetupError as error:
     assert "apt install g++" in printed and printed.endswith("False False")
 
 
-def test_processes_that_start_together_build_once(tmp_path):
-    """The compiler here only counts its calls. Every other test runs on the real build."""
-    compiler = tmp_path / "compiler.py"
-    compiler.write_text(
+@pytest.fixture
+def counting_compiler(tmp_path, monkeypatch):
+    """It only counts its calls, and fails if given --fail. Every other test runs on the real build."""
+    (compiler := tmp_path / "compiler.py").write_text(
         "import sys, time\ntime.sleep(0.5)\nopen(sys.argv[sys.argv.index('-o') + 1], 'w').write('whole')\n"
-        f"open({str(tmp_path / 'calls')!r}, 'a').write('x')"
+        f"open({str(tmp_path / 'calls')!r}, 'a').write('x')\nsys.exit('--fail' in sys.argv)"
     )
+    monkeypatch.setenv("CXX", f"{sys.executable} {compiler}")
+    monkeypatch.setenv("TMA_TRANSPOSE_CACHE", str(tmp_path / "cache"))
+    return lambda: len((tmp_path / "calls").read_text())
+
+
+def built_libraries():
+    with build.built_patches(stack.find_stack()) as folder:
+        return {(folder / f"{name}.so").read_text() for name in build.LIBRARIES}
+
+
+@pytest.mark.parametrize("damaged", ["who", "", "wholf"])
+@pytest.mark.parametrize("name", ["bindings.so", "torch_abi.so", "checksum"])
+def test_a_damaged_file_is_rebuilt_once(name, damaged, counting_compiler, tmp_path):
+    built_libraries()
+    (file,) = tmp_path.rglob(name)
+    file.write_text(damaged)
+    assert built_libraries() == built_libraries() == {"whole"}
+    assert counting_compiler() == 2 * len(build.LIBRARIES)
+
+
+def test_a_failed_build_is_tried_again_only_with_another_compiler(counting_compiler, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", os.environ["CXX"] + " --fail")
+        for _ in range(2):
+            with pytest.raises(tt.SetupError, match=r"failed on torch_abi\.cpp"):
+                built_libraries()
+    assert counting_compiler() == 1 and built_libraries() == {"whole"}
+
+
+def test_processes_that_start_together_build_once(counting_compiler):
     code = """
 from tma_transpose.nvfuser import build, stack
 with build.built_patches(stack.find_stack()) as folder:
     print((folder / "bindings.so").read_text())
 """
-    variables = {"CXX": f"{sys.executable} {compiler}", "TMA_TRANSPOSE_CACHE": str(tmp_path / "cache")}
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda _: run_python(code, **variables), range(4))) == ["whole"] * 4
-    assert len((tmp_path / "calls").read_text()) == len(build.LIBRARIES)
+        assert list(pool.map(run_python, [code] * 4)) == ["whole"] * 4
+    assert counting_compiler() == len(build.LIBRARIES)
 
 
 def test_a_failed_build_shows_the_compilers_words_and_caches_nothing(tmp_path, monkeypatch, capsys):

@@ -21,6 +21,7 @@ from tma_transpose.nvfuser.stack import Stack
 # A wheel has them inside the package, and a checkout beside it.
 SOURCES = next(filter(Path.is_dir, (Path(__file__).parents[up] / "csrc_patches" for up in (1, 2))))
 LIBRARIES = ("torch_abi", "offline_device", "bindings")
+_failures: dict[tuple[str, ...], str] = {}  # by compiler, since each attempt may take a minute
 
 
 @contextlib.contextmanager
@@ -42,15 +43,26 @@ def built_patches(stack: Stack) -> Iterator[Path]:
         _compile(stack, scratch)
         for name in LIBRARIES:
             store(cached / f"{name}.so", (scratch / f"{name}.so").read_bytes())
+        store(cached / "checksum", _checksum(scratch))
         yield scratch
 
 
 def _is_complete(folder: Path) -> bool:
-    return all(os.path.isfile(folder / f"{name}.so") for name in LIBRARIES)
+    """Loading a library that is cut short ends the process."""
+    try:
+        return (folder / "checksum").read_bytes() == _checksum(folder)
+    except OSError:
+        return False
+
+
+def _checksum(folder: Path) -> bytes:
+    return fingerprint(files=(folder / f"{name}.so" for name in LIBRARIES)).encode()
 
 
 def _compile(stack: Stack, folder: Path) -> None:
-    compiler = shlex.split(os.environ.get("CXX") or "g++")
+    compiler = tuple(shlex.split(os.environ.get("CXX") or "g++"))
+    if compiler in _failures:
+        raise SetupError(_failures[compiler])
     if shutil.which(compiler[0]) is None:
         raise SetupError(
             f"the C++ compiler {compiler[0]!r} was not found, and the nvFuser patches need one. "
@@ -71,9 +83,11 @@ def _compile(stack: Stack, folder: Path) -> None:
         command += ["-fvisibility=hidden", *links] if name == "bindings" else []
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode:
-            raise SetupError(
-                f"{compiler[0]} failed on {name}.cpp; the patches need g++ 12 or later.\n{result.stderr[-3000:]}"
+            _failures[compiler] = (
+                f"{compiler[0]} failed on {name}.cpp; the patches need g++ 12 or later. "
+                f"A new process, or another CXX, tries again.\n{result.stderr[-3000:]}"
             )
+            raise SetupError(_failures[compiler])
 
 
 def _include_folders(stack: Stack) -> list[Path]:
