@@ -97,6 +97,46 @@ def test_other_options_are_honoured_or_left_to_nvfuser():
         compiler_options(("kernel_profile",), ())
 
 
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("NVFUSER_DUMP", "launch_param", "only stock nvFuser can honour NVFUSER_DUMP"),
+        ("NVFUSER_MAX_REG_COUNT", "64", "only stock nvFuser can honour NVFUSER_MAX_REG_COUNT"),
+        ("NVFUSER_PROF", "enable.nocupti", "profiler is on"),
+    ],
+)
+def test_a_variable_that_watches_stock_nvfuser_leaves_the_fusion_to_it(variable, value, cause):
+    code = """
+import contextlib, logging, sys, torch
+sys.path.insert(0, "tests")
+logging.basicConfig(level=logging.INFO, stream=sys.stdout)
+from definitions import P, define
+import tma_transpose as tt
+x = torch.empty(64, 64)
+with tt.enabled(), contextlib.suppress(RuntimeError):  # stock nvFuser takes no CPU tensor
+    define(P, x).execute([x])
+"""
+    assert cause in run_python(code, **{variable: value})
+
+
+@pytest.mark.gpu
+def test_the_profiler_sees_stock_nvfusers_kernel(flag, launches):
+    fd = define(P, x := torch.randn(256, 512, device="cuda"))
+    with nv.PythonProfiler() as profiler:
+        assert_identical(*flag(fd, x), x.T.contiguous())
+    assert len(profiler.profile.kernel_profiles) == 1 and not launches
+    flag(fd, x)
+    assert len(launches) == 1
+
+
+def test_shardings_after_our_kernel_are_an_error_and_no_crash(inputs, flag, launches):
+    flag(fd := define(add_relu, *inputs), *inputs)
+    tt.uninstall()
+    with pytest.raises(RuntimeError, match="Execute it once without the option"):
+        fd.fec.get_output_shardings()
+    assert len(launches) == 1
+
+
 @pytest.mark.gpu
 def test_disabling_fma_rounds_twice(flag, launches):
     x, y, z = inputs = list(torch.randn(3, 128, 128, device="cuda"))

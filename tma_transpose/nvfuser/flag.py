@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
 from tma_transpose.errors import FaultWarning, KernelFault, Unsupported
 from tma_transpose.nvfuser.environment import OPTION, adopt_option
-from tma_transpose.nvfuser.native import nv
+from tma_transpose.nvfuser.native import ir, nv
 from tma_transpose.nvfuser.options import compiler_options
 from tma_transpose.nvfuser.scheduled import ScheduledFusion
 from tma_transpose.nvfuser.stock import execute_stock
@@ -24,12 +24,15 @@ logger = logging.getLogger("tma_transpose")
 _is_enabled: ContextVar[bool] = ContextVar("tma_transpose", default=False)
 _scheduled: WeakKeyDictionary[Any, ScheduledFusion | str] = WeakKeyDictionary()  # or why it never can be
 _stock_execute: Callable[..., list[torch.Tensor]] = nv.FusionDefinition.execute
+_stock_shardings: Callable[[Any], Any] = nv.FusionExecutorCache.get_output_shardings
+_bypassed: WeakSet[Any] = WeakSet()  # the executor caches of fusions that may have run only on our kernels
 _is_always_on = False
 
 
 def install() -> None:
     global _is_always_on, _stock_execute
     _is_always_on = adopt_option()
+    nv.FusionExecutorCache.get_output_shardings = _output_shardings  # for good: bypassed caches outlive `uninstall`
     if nv.FusionDefinition.execute is not _execute:
         _stock_execute, nv.FusionDefinition.execute = nv.FusionDefinition.execute, _execute
 
@@ -81,6 +84,8 @@ def _execute(
 
 
 def _prepare(fd: Any, inputs: list[Any], device: Any, options: tuple[str, ...]) -> tuple[Call, list[Any]]:
+    if ir.is_profiling():
+        raise Unsupported("nvFuser's profiler is on, and sees only its own kernels")
     scheduled = _scheduled.get(fd) or _first_sight(fd)
     if isinstance(scheduled, str):
         raise Unsupported(scheduled)
@@ -99,6 +104,20 @@ def _first_sight(fd: Any) -> ScheduledFusion | str:
         del fd._fusion
     try:
         _scheduled[fd] = ScheduledFusion(fd)
+        _bypassed.add(fd.fec)
     except Unsupported as refusal:
         _scheduled[fd] = str(refusal)
     return _scheduled[fd]
+
+
+def _output_shardings(cache: Any) -> Any:
+    """Stock nvFuser reads them from its last run, and ends the process if there was none."""
+    if cache in _bypassed:
+        try:
+            cache.get_most_recent_scheduled_ir()
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"the `{OPTION}` option took this fusion, which has no device mesh, so stock nvFuser has no shardings "
+                "for it. Execute it once without the option."
+            ) from error
+    return _stock_shardings(cache)

@@ -18,6 +18,8 @@ DISABLED = {
     **dict.fromkeys(("grouped_grid_welford_outer_opt", "welford_vectorization", "magic_zero"), ()),
     **dict.fromkeys(("parallel_compile", "kernel_reuse", "nvrtc_caching", "nvtx", "python_inline_definitions"), ()),
 }
+# They watch or steer nvFuser's own compilation, which our kernels do not pass through.
+STOCK_VARIABLES = ("NVFUSER_DUMP", "NVFUSER_MAX_REG_COUNT", "NVFUSER_JIT_OPT_LEVEL", "NVFUSER_EXTERNAL_SRC")
 
 
 @lru_cache(maxsize=64)
@@ -26,6 +28,8 @@ def compiler_options(enable: tuple[str, ...], disable: tuple[str, ...]) -> tuple
 
     Like nvFuser, this reads the environment once.
     """
+    if variable := next(filter(listed_options, STOCK_VARIABLES), None):
+        raise Unsupported(f"only stock nvFuser can honour {variable}")
     flags: set[str] = set()
     for known, options, variable in ((ENABLED, enable, "NVFUSER_ENABLE"), (DISABLED, disable, "NVFUSER_DISABLE")):
         for option in (*options, *listed_options(variable)):
