@@ -10,12 +10,19 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import tma_transpose as tt
 from tma_transpose.planning.gpu import H100
-from tma_transpose.pytorch import quantize
+from tma_transpose.pytorch import cast, permute, quantize
 from tma_transpose.runtime import launch
 
 
-def one_rank(rank, meeting):
+def join(rank, meeting):
+    """With PyTorch's ways taken out, only our kernels can answer."""
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+    launch.gpu_of, launch.Launcher = lambda device: H100, EmulatedLauncher
+    quantize.quantize_in_torch = permute._copy_in_torch = cast._cast = None
+
+
+def one_rank(rank, meeting):
+    join(rank, meeting)
     mesh, whole = init_device_mesh("cpu", (2,)), torch.arange(7.0 * 4 * 5).view(7, 4, 5)
     tensors = [distribute_tensor(whole, mesh, [place]) for place in (Shard(0), Shard(2), Replicate())]
     tensors.append(DTensor.from_local(whole / 2, mesh, [Partial()]))
@@ -55,9 +62,7 @@ def gathered(found):
 
 
 def quantizing_rank(rank, meeting):
-    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
-    launch.gpu_of, launch.Launcher = lambda device: H100, EmulatedLauncher
-    quantize.quantize_in_torch = None  # so that only our kernels can answer
+    join(rank, meeting)
     torch.manual_seed(0)
     mesh, whole = init_device_mesh("cpu", (2,)), awkward((2, 256, 255), torch.bfloat16, finite=True)
     whole[1, 200, 3] = torch.nan
@@ -96,8 +101,8 @@ def quantizing_rank(rank, meeting):
     for place in (Shard(0), Shard(1)):
         sharded = distribute_tensor(x, mesh, [place])
         for scale in (factors, distribute_tensor(factors, mesh, [Shard(0)])):
-            cast, transposed = (part.full_tensor() for part in tt.cast_transpose(sharded, torch.float16, scale))
-            assert torch.equal(cast, (x * factors).half()) and torch.equal(transposed, cast.T)
+            plain, transposed = (part.full_tensor() for part in tt.cast_transpose(sharded, torch.float16, scale))
+            assert torch.equal(plain, (x * factors).half()) and torch.equal(transposed, plain.T)
 
     def each_call(x):
         return tt.quantize(x, "row"), tt.quantize(x, (1, 128)), tt.cast_transpose(x, x.dtype, 2.0)[1], tt.transpose(x)

@@ -71,9 +71,9 @@ def test_short_padded_rows(rows, dtype, device, launches):
     assert len(launches) == 1
 
 
-def test_out_may_be_a_lazy_view(device):
+def test_out_may_be_a_lazy_view(device, launches):
     x, out = torch.randn(2, 16, 16, dtype=torch.complex64, device=device)
-    assert torch.equal(tt.transpose(x, out=out.conj()), x.T)
+    assert torch.equal(tt.transpose(x, out=out.conj()), x.T) and len(launches) == 1
 
 
 @pytest.mark.parametrize("shift", [0, 100])
@@ -102,6 +102,15 @@ def test_out_may_overlap_the_input(shift, device, launches):
 def test_bad_input_names_its_cause(call, error, message):
     with pytest.raises(error, match=message):
         call(torch.zeros(4, 6))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("permute", [(1, 0)]), ("transpose", []), ("contiguous", []), ("cast_transpose", [FP8]), ("quantize", ["row"])],
+)
+def test_another_librarys_array_is_told_the_way_in(name, arguments):
+    with pytest.raises(TypeError, match=r"not ndarray\. torch\.from_dlpack"):
+        getattr(tt, name)(torch.zeros(4, 6).numpy(), *arguments)
 
 
 @pytest.mark.parametrize("pad", [False, True])

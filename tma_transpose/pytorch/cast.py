@@ -15,7 +15,7 @@ from tma_transpose.ir.problem import Scalar, dense_strides
 from tma_transpose.pytorch import shards
 from tma_transpose.pytorch.fusing.tracing import current_trace
 from tma_transpose.pytorch.permute import REMEMBERED_SHAPES, check_out, new_output, permute, refuse_overlap, transpose
-from tma_transpose.pytorch.portable import call_or_none, is_direct, is_dtensor
+from tma_transpose.pytorch.portable import call_or_none, is_direct, is_dtensor, require_tensor
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import Signature, bytes_of, dtype_name, info_of, is_lazy, signature
 
@@ -37,6 +37,7 @@ def cast_transpose(
     `scale` is a number, or a tensor that broadcasts to `x`. `amax`, a float32 tensor of one element, is raised to
     the largest `x.abs()`. `out` receives the pair of results, and `pad` rounds both pitches up to 16 bytes.
     """
+    require_tensor(x)
     if x.dim() < 2 or x.dtype not in FLOATS or dtype not in FLOATS:
         raise ValueError(
             "cast_transpose casts a floating-point tensor of 2 or more dimensions to a floating-point dtype, "

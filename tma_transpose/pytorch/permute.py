@@ -13,7 +13,7 @@ from tma_transpose.ir.analysis import Result, analyze_permute
 from tma_transpose.ir.expressions import TensorInfo
 from tma_transpose.ir.problem import overlaps_itself
 from tma_transpose.planning.gpu import VECTOR_BYTES
-from tma_transpose.pytorch.portable import call_or_none, is_dtensor
+from tma_transpose.pytorch.portable import call_or_none, is_dtensor, require_tensor
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, info_of, is_lazy, signature
 from tma_transpose.runtime.torch_private import current_device, empty_strided_cuda, is_observed, is_transformed
@@ -31,8 +31,7 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
     """
     if not is_compiling() and out is None and not is_observed() and _is_bare(x):
         return _copy(x, tuple(dims), pad)  # the dispatcher alone would cost more than an eager call
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+    require_tensor(x)
     if x.layout is not strided or x.is_nested or x.is_quantized:
         raise ValueError("x is sparse, nested or quantized, and only a dense tensor has strides to permute")
     order = _checked_dims(dims, x.dim())
@@ -52,6 +51,7 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
 
 def transpose(x: Tensor, dim0: int = -2, dim1: int = -1, *, out: Tensor | None = None, pad: bool = False) -> Tensor:
     """`x.transpose(dim0, dim1).contiguous()`, and never a view. `out` and `pad` are as in `permute`."""
+    require_tensor(x)
     dims = list(range(x.dim()))
     first, second = _checked_dim(dim0, len(dims)), _checked_dim(dim1, len(dims))
     if dims:
@@ -61,6 +61,7 @@ def transpose(x: Tensor, dim0: int = -2, dim1: int = -1, *, out: Tensor | None =
 
 def contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
     """`x.contiguous(memory_format=...)`. Like it, it returns `x` itself when that has the layout already."""
+    require_tensor(x)
     if memory_format == torch.contiguous_format:
         return x if x.is_contiguous() else permute(x, range(x.dim()))
     dims = CHANNELS_LAST.get((memory_format, x.dim()))

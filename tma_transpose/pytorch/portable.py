@@ -50,6 +50,12 @@ def warn_once(cause: str) -> None:
     warnings.warn(f"tma_transpose uses PyTorch's own kernels: {cause}", stacklevel=2)
 
 
+def require_tensor(x: object) -> None:
+    if not isinstance(x, torch.Tensor):
+        remedy = ". torch.from_dlpack(x) makes one, with no copy" if hasattr(x, "__dlpack__") else ""
+        raise TypeError(f"x must be a tensor, not {type(x).__name__}{remedy}")
+
+
 def is_direct(*tensors: torch.Tensor | None) -> bool:
     """Whether a call with no gradient may pass the dispatcher by: nothing watches, and memory is all that they are."""
     if torch.compiler.is_compiling() or is_observed():

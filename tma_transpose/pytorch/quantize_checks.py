@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tma_transpose.ir.recipes import BLOCKS, LAYOUTS, Recipe
-from tma_transpose.pytorch.portable import is_dtensor
+from tma_transpose.pytorch.portable import is_dtensor, require_tensor
 
 FP8 = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
 SOURCES = (torch.bfloat16, torch.float16, torch.float32)
@@ -45,8 +45,7 @@ def checked_floor(amax_floor: Any) -> float:
 
 
 def check_tensors(x: Tensor, recipe: Recipe, offsets: Tensor | None) -> None:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+    require_tensor(x)
     if x.layout is not torch.strided or x.is_nested:
         raise ValueError("x is sparse or nested, and only a dense tensor can be quantized")
     if x.dtype not in SOURCES:
