@@ -200,6 +200,11 @@ def plan_case(case, problem, gpu=H100):
     return make_plan(problem, gpu, TransposeParams(method="registers"))
 
 
+def has_its_parameters(case, plan):
+    """A plan drops interleaved rows where its tensor map has no axis for them."""
+    return case.params.items() - {("interleave_rows", True)} <= plan.params.given().items()
+
+
 def check_case(case, device):
     """One plan, through each renderer. Returns it, or None for a fusion that is not ours to run."""
     try:

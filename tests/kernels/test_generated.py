@@ -4,7 +4,7 @@ import os
 from collections import Counter
 
 import pytest
-from cases import check_case, copies, fusions, plan_case
+from cases import check_case, copies, fusions, has_its_parameters, plan_case
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis.internal.conjecture import providers
 
@@ -15,6 +15,7 @@ from tma_transpose.validators import validate
 
 KINDS = {"copies": copies, "fusions": fusions}
 GPU_SEEDS, GPU_CASES_PER_SEED = 16, 70  # for each kind: 2,240 in all
+LEAST_WITH_PARAMETERS = 0.1  # of the cases, which run with the parameters that they drew
 FIRST_SEED = int(os.environ.get("TMA_TRANSPOSE_TEST_SEED", "0"))
 
 
@@ -56,19 +57,30 @@ def test_planning_ends_in_a_valid_plan_or_a_reason(kind):
     assert min(outcomes.values()) >= 5 and len(outcomes) == 3
 
 
+def check_cases(strategy, count, number, device):
+    """Counts them by kernel. Refused parameters give way to the heuristic's, so enough must have been kept."""
+    methods, kept = Counter(), Counter()
+
+    def check(case):
+        plan = check_case(case, device)
+        methods[plan.params.method if plan else "declined"] += 1
+        if plan and case.params:
+            kept[has_its_parameters(case, plan)] += 1
+
+    for_all(strategy, count, number, check)
+    assert methods["declined"] <= methods.total() // 2 and methods.total() >= count
+    assert kept[True] >= count * LEAST_WITH_PARAMETERS, kept
+    return methods
+
+
 @pytest.mark.parametrize("number", range(2))
 @pytest.mark.parametrize("kind", KINDS)
 def test_values_in_the_emulator(kind, number, emulated):
-    plans = []
-    for_all(KINDS[kind](60_000), 30, number, lambda case: plans.append(check_case(case, emulated)))
-    assert sum(plan is not None for plan in plans) >= 15
+    check_cases(KINDS[kind](60_000), 30, number, emulated)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("number", range(GPU_SEEDS))
 @pytest.mark.parametrize("kind", KINDS)
 def test_values_on_the_gpu(kind, number, record_property):
-    plans = []
-    for_all(KINDS[kind](2_000_000), GPU_CASES_PER_SEED, number, lambda case: plans.append(check_case(case, "cuda")))
-    record_property("generated", dict(Counter(plan.params.method if plan else "declined" for plan in plans)))
-    assert sum(plan is not None for plan in plans) >= GPU_CASES_PER_SEED // 2
+    record_property("generated", dict(check_cases(KINDS[kind](2_000_000), GPU_CASES_PER_SEED, number, "cuda")))
