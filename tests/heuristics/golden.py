@@ -1,0 +1,38 @@
+"""The heuristic's choices on the shipped and some random workloads. Run it to write the table anew."""
+
+from functools import cache
+from pathlib import Path
+
+from tma_transpose.heuristics import choose_params
+from tma_transpose.perf.operations import OPERATIONS
+from tma_transpose.perf.workloads import random_workloads, read_workloads
+from tma_transpose.planning.gpu import KNOWN_GPUS
+from tma_transpose.targets import analyze_target
+
+TABLE = Path(__file__).with_name("golden_plans.txt")
+
+
+@cache
+def problems():
+    shipped, drawn = read_workloads(), [*random_workloads(80, seed=1), *random_workloads(20, seed=1, fused=True)]
+    cases = [(w, gpu) for w in shipped for gpu in (KNOWN_GPUS if w.group in ("aligned", "ragged") else ["h100"])]
+    return {
+        f"{gpu} {w.name}": (analyze_target(OPERATIONS[w.op].ours(w.dims), w.inputs("meta"))[0].problem, KNOWN_GPUS[gpu])
+        for w, gpu in [*cases, *((w, "h100") for w in drawn)]
+    }
+
+
+def choice(case):
+    """What is off, or `normal`, is left out."""
+    given = sorted(choose_params(*problems()[case]).given().items())
+    return " ".join(
+        name if value is True else f"{name}={value}" for name, value in given if value not in (False, "normal")
+    )
+
+
+def read_table():
+    return dict(line.split(": ") for line in TABLE.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    TABLE.write_text("".join(f"{case}: {choice(case)}\n" for case in problems()))

@@ -1,0 +1,16 @@
+"""A change to a choice must be meant: measure it, then run golden.py and commit the table with the figures."""
+
+import pytest
+from golden import choice, problems, read_table
+
+from tma_transpose.heuristics import runs
+
+
+def test_every_choice_is_the_tables():
+    assert {case: choice(case) for case in problems()} == read_table()
+
+
+@pytest.mark.parametrize("cost", [name for name in vars(runs) if "_COST" in name and not name.startswith("MAX_")])
+def test_each_fitted_cost_decides_some_choice(cost, monkeypatch):
+    monkeypatch.setattr(runs, cost, 0)
+    assert any(choice(case) != golden for case, golden in read_table().items() if "method=runs" in golden)
