@@ -147,3 +147,101 @@ def test_a_custom_backward_is_never_lost(function, device):
         for _ in range(2):
             assert bool((torch.autograd.grad(fused(x).sum(), x)[0] == -1).all())
     assert torch.equal(tt.fuse(function, strict=True)(x.detach()), function(x))
+
+
+class Replaced(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x, unread: x.clone())
+    backward = staticmethod(lambda ctx, gradient: (None, gradient))
+
+
+def test_nor_is_the_gradient_of_an_argument_that_it_never_reads(device):
+    (unread,), x = leaves(device, (24, 40)), torch.randn(24, 40, dtype=torch.float64, device=device)
+    fused = tt.fuse(lambda x, unread: T(Replaced.apply(x, unread) * 2))
+    fused(x, unread.detach())
+    with pytest.warns(UserWarning, match="custom autograd.Function"):
+        assert bool((torch.autograd.grad(fused(x, unread).sum(), unread)[0] == 2).all())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b, c: (a + b).view(8, 4) * 2,
+        lambda a, b, c: (a.view(8, 4) + b.view(8, 4)) * 2,
+        lambda a, b, c: c + (a + b)[0, :4] + (a + b).T,
+        lambda a, b, c: a + c.T,
+        lambda a, b, c: (a + c.T).T,
+        lambda a, b, c: a.view(8, 4) + c,
+    ],
+)
+def test_gradients_accumulate_in_memory_of_their_own(function, device, launches):
+    fused, inputs = tt.fuse(function, strict=True), leaves(device, (4, 8), (4, 8), (8, 4))
+    given = torch.ones_like(function(*inputs))
+    once = torch.autograd.grad(function(*inputs), inputs, given.clone(), allow_unused=True)
+    for _ in range(3):
+        fused(*inputs).backward(given)
+    torch.testing.assert_close([x.grad for x in inputs], [None if g is None else 3 * g for g in once])
+    assert bool((given == 1).all()) and launches
+
+
+def test_requires_grad_follows_a_write(device, launches):
+    def function(x):
+        y = torch.zeros(40, 24, dtype=x.dtype, device=x.device)
+        seen.append(y.requires_grad)
+        y[:] = x.T
+        seen.append(y.requires_grad)
+        return y
+
+    seen, fused, (x,) = [], tt.fuse(function, strict=True), leaves(device, (24, 40))
+    for argument in (x, x, x.detach()):
+        fused(argument)
+    assert seen == [False, True, False, True, False, False] and len(launches) == 3
+
+
+AFTERWARDS = {
+    "autograd's zeros": lambda f, x: torch.autograd.grad(f(x).sgn().sum(), x),
+    "a sparse gradient": lambda f, x: torch.autograd.grad(f(x), x, torch.ones_like(x).T.contiguous().to_sparse()),
+    "a batch of gradients": lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True),
+}
+
+
+@pytest.mark.parametrize("name", AFTERWARDS)
+def test_an_incoming_gradient_with_no_memory(name, device, launches):
+    (x,), function = leaves(device, (4, 6)), lambda x: T(x * 2)
+    torch.testing.assert_close(*(AFTERWARDS[name](f, x) for f in (tt.fuse(function, strict=True), function)))
+    assert len(launches) == 1
+
+
+def test_autograds_zeros_reach_no_kernel_by_their_address(device, launches):
+    inputs, function = leaves(device, (24, 40)), lambda x: T(x.sgn() * x)
+    torch.testing.assert_close(gradients(tt.fuse(function, strict=True), inputs), gradients(function, inputs))
+    zeros = torch._efficientzerotensor((24, 40), device=device)
+    results = tt.transpose(zeros), tt.cast_transpose(zeros, torch.half)[1], tt.quantize(zeros, "row").data_t.float()
+    assert all(x.shape == (40, 24) and not x.any() for x in (*results, tt.fuse(T)(zeros) + 0))
+    assert len(launches) >= 5
+
+
+def rounded_behind_autograds_back(x, weight):
+    y = (x * weight).sigmoid()
+    y.data.round_()
+    return T(y)
+
+
+def test_what_eager_saves_differently_runs_eagerly(device):
+    x, weight = leaves(device, (24, 40), (40,))
+    with pytest.warns(UserWarning, match="`data`.*detach"):
+        assert not gradients(tt.fuse(rounded_behind_autograds_back), [x, weight])[0].any()
+    with pytest.warns(UserWarning, match="`grad`"):
+        (found,) = tt.fuse(lambda y, x: torch.autograd.grad(y, x, x, materialize_grads=True))(x * 2, x)
+    assert torch.equal(found, x * 2)
+    with torch.inference_mode():
+        frozen = x.clone()
+    with pytest.warns(UserWarning, match="inference mode"):
+        (found,) = torch.autograd.grad(tt.fuse(lambda x, w: T((x - 1) * w))(frozen, weight).sum(), weight)
+    torch.testing.assert_close(found, (x - 1).sum(0))
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_it_stays_fused_while_anomalies_are_detected(device, launches):
+    with torch.autograd.detect_anomaly():
+        gradients(tt.fuse(lambda x: T(x.sin()), strict=True), leaves(device, (24, 40)))
+        assert torch.is_anomaly_enabled() and len(launches) == 2

@@ -3,6 +3,7 @@
 import gc
 import inspect
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 import tma_transpose as tt
 from tma_transpose.pytorch.fusing.nodes import Memory
 from tma_transpose.pytorch.fusing.stand_ins import StandIn
-from tma_transpose.pytorch.fusing.tracing import Handle
+from tma_transpose.pytorch.fusing.steps import Handle
 from tma_transpose.targets import analyze_target
 
 
@@ -47,10 +48,26 @@ def under_autocast(x):
         return [T(x.bfloat16().round().clamp(1, 2) ** 2), torch.cat([x.bfloat16(), x], 1)[:, 32:96] + 1]
 
 
+def renamed_through_its_result(x):
+    y = x * 2
+    y.contiguous().unsqueeze_(0)
+    y.add_(1).swapaxes_(1, 2)
+    return [y]
+
+
+def with_remarks(x):
+    with torch.profiler.record_function("a label"):
+        torch._assert(x.device != torch.device("meta") and not x.is_mps, "a check")
+        assert torch.can_cast(x.dtype, torch.float64)
+        return [T(x.to(torch.promote_types(x.dtype, torch.float64)))]
+
+
 # Each with its count of kernels.
 FUNCTIONS = {
     "in place": (in_place, 1),
     "filled by parts": (filled_by_parts, 1),
+    "renamed through its result": (renamed_through_its_result, 1),
+    "remarks": (with_remarks, 1),
     "constants": (with_constants, 1),
     "autocast": (under_autocast, 1),
     "no transpose": (lambda x: [x * 2 + 1], 1),
@@ -148,6 +165,8 @@ def swallowing(x):
         (lambda x: T(F.dropout(x, 0.0) + F.dropout(x, 1e-30)), "`dropout`"),
         (lambda x: T(x + 0 * torch.rand(64, device=x.device)), "`rand`.*random numbers"),
         (lambda x: T(x.clamp_(-99, 99)), "`clamp_`.*writes into an input"),
+        (lambda x: T(x * torch.ones(64, device=x.device, requires_grad=True)), "`ones`.*requires a gradient"),
+        (lambda x: T(x) * torch.is_same_size(x.new_ones(1), x.new_ones(1)), "`is_same_size`.*no tensor"),
         (lambda x: T(x) * x[0, 0].item(), "`item`.*values on the host"),
         (lambda x: T(x + torch.as_tensor(np.ones(64, np.float32), device=x.device)), "`as_tensor`.*ndarray"),
     ],
@@ -173,11 +192,77 @@ def test_strict_gives_a_gpus_verdict_on_a_cpu(fresh_frontends):
     assert torch.equal(tt.fuse(lambda x: x.sum(0))(x), x.sum(0))
 
 
-def test_a_tensor_that_is_kept_from_inside_says_so(device):
+class Rotary(nn.Module):
+    table = None
+
+    def forward(self, x, last=T):
+        if self.table is None or len(self.table) < len(x):
+            self.table = torch.arange(len(x), device=x.device).mul(x.new_full((), 0.1)).cos().unsqueeze_(1)
+        return last(x * self.table[: len(x)])
+
+
+def test_a_cache_that_it_builds_gets_its_values(device, launches):
+    module = Rotary()
+    module.forward = tt.fuse(module.forward, strict=True)
+    for rows in (16, 16, 32, 16):
+        x = torch.randn(rows, 64, device=device)
+        torch.testing.assert_close(module(x), (plain := Rotary())(x))
+        torch.testing.assert_close(module.table[:rows], plain.table)
+    assert len(launches) == 4 and type(module.table) is torch.Tensor
+
+
+def test_a_cache_is_whole_after_a_refusal(device):
+    x, last = torch.randn(16, 64, device=device), lambda x: x.softmax(0)
+    with pytest.warns(UserWarning, match="`softmax`"):
+        torch.testing.assert_close(tt.fuse(Rotary())(x, last), Rotary()(x, last))
+
+
+def test_what_it_keeps_on_every_call_has_values_and_gradients(device, launches):
+    kept, x = [], torch.randn(48, 64, device=device, requires_grad=True)
+    fused = tt.fuse(lambda x: kept.append(x.sin()) or T(kept[-1]))
+    fused(x)
+    with pytest.warns(UserWarning, match="`sin`.*kept beyond the call"):
+        fused(x)
+    assert len(launches) == 1 and len(kept) == 2
+    for value in kept:
+        torch.testing.assert_close((value, *torch.autograd.grad(value.sum(), x)), (x.sin(), x.cos()))
+
+
+def test_a_tensor_that_is_kept_only_after_its_calls_were_traced_says_so(device):
+    fused, x = tt.fuse(lambda x, keep: T(keep(y := x + 1) or y), strict=True), torch.randn(48, 64, device=device)
     kept = []
-    tt.fuse(lambda x: kept.append(x + 1) or T(x), strict=True)(torch.randn(48, 64, device=device))
+    for keep in (lambda y: None, kept.append):
+        fused(x, keep)
     with pytest.raises(RuntimeError, match="kept from inside a fused function"):
         kept[0] * 2
+
+
+@pytest.mark.filterwarnings("ignore:.*runs eagerly")
+@pytest.mark.parametrize("function", [T, lambda x: x.T.softmax(0), swallowing])
+@pytest.mark.parametrize("rows", [48, 0])
+def test_no_tensor_waits_for_the_cycle_collector(function, rows, device, monkeypatch):
+    monkeypatch.delattr(gc, "collect")
+    gc.disable()
+    try:
+        for fused in [tt.fuse(function)] * 2:
+            x = torch.randn(rows, 64, device=device)
+            references = [weakref.ref(x), weakref.ref(fused(x))]
+            del x
+            assert all(reference() is None for reference in references)
+    finally:
+        gc.enable()
+
+
+def test_a_constant_is_made_under_the_autocast_of_its_line(device, launches):
+    def function(x):
+        with torch.autocast(device, enabled=False):
+            angles = torch.arange(1000.0, 1016.0, device=device)[:, None] @ torch.full((1, 8), 0.1, device=device)
+        return T(x) * angles
+
+    x = torch.ones(8, 16, device=device)
+    with torch.autocast(device):
+        torch.testing.assert_close(tt.fuse(function, strict=True)(x), function(x))
+    assert len(launches) == 1
 
 
 def test_old_shapes_are_forgotten(device, launches):

@@ -125,3 +125,14 @@ def test_moves_may_come_before_quantize(device, launches):
     x = torch.randn(130, 144, device=device).bfloat16()
     assert_same(tt.fuse(lambda x: tt.quantize(before(x), (1, 128)), strict=True)(x), reference(before(x), (1, 128)))
     assert launches.names == ["tma_transpose_quantize"]
+
+
+def test_joins_of_joins_are_refused_before_they_multiply():
+    def butterflies(x):
+        for stage in range(10):
+            low, high = x.view(-1, 2, 2**stage).unbind(1)
+            x = torch.stack([low + high, low - high], 1).view(x.shape)
+        return x
+
+    with pytest.raises(tt.Unsupported, match=r"it has 1\d{3} or more moves of its tensors, and the limit is 128"):
+        plan_of(butterflies, [meta(64, 1024)])

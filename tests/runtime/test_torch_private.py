@@ -95,6 +95,24 @@ def test_a_mode_is_pushed_for_one_thread_and_can_be_passed_by():
     assert private.is_mutating(torch.ops.aten.neg_.default) and not private.is_mutating(torch.ops.aten.neg.default)
 
 
+def test_remarks_are_what_a_mode_sees():
+    with Noting() as mode, torch.profiler.record_function("a label"):
+        torch._assert(True, "a check")
+    assert set(mode.seen) == private.REMARKS
+
+
+def test_tensors_with_no_memory():
+    x = torch.ones(2, requires_grad=True)
+    (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert private.is_zero(zeros) and not private.is_zero(zeros.clone())
+    assert [private.has_memory(one) for one in (x, zeros, x.to_sparse())] == [True, False, False]
+
+
+def test_autocast_can_be_passed_by():
+    with torch.autocast("cpu"), private.without_autocast():
+        assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32
+
+
 def test_trees():
     leaves, structure = private.tree_flatten(private.tree_map_only(int, lambda n: -n, {"a": [1, "b"], "c": (2,)}))
     assert leaves == [-1, "b", -2] and private.tree_unflatten([7, 8, 9], structure) == {"a": [7, 8], "c": (9,)}

@@ -9,6 +9,7 @@ from tma_transpose.ir import views
 from tma_transpose.ir.dtypes import ITEMSIZES
 from tma_transpose.ir.operations import operand_dtypes
 from tma_transpose.ir.problem import (
+    MAX_OPERANDS,
     MAX_STEPS,
     NO_TENSOR,
     Operand,
@@ -22,6 +23,10 @@ from tma_transpose.ir.problem import (
 )
 from tma_transpose.ir.stages import Chain, Digit, Stage, joined, reading, steps_of
 from tma_transpose.ir.views import Walk
+
+# A later slice may drop some loads, so a value on the way may have more than a kernel takes. Joins of joins multiply
+# them, and would take minutes to reach the kernel's own limit.
+MAX_LOADS = 8 * MAX_OPERANDS
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,10 @@ class Expressions:
     def move(self, value: Value, stages: Sequence[Stage], shape: tuple[int, ...]) -> Value:
         """The stages lead from the new value's row-major order to the old one's. What lies outside is undefined."""
         copies: dict[int, int] = {}
-        for number in self._beneath(value.node):
+        beneath = self._beneath(value.node)
+        if (loads := sum(bool(self._nodes[number].chain) for number in beneath)) > MAX_LOADS:
+            raise Unsupported(f"it has {loads} or more moves of its tensors, and the limit is {MAX_OPERANDS}")
+        for number in beneath:
             node = self._nodes[number]
             step = replace(node.step, sources=tuple(copies[source] for source in node.step.sources))
             copies[number] = (

@@ -70,7 +70,7 @@ class ScheduledFusion:
     def _resolved(self, tensor: torch.Tensor, position: int) -> torch.Tensor:
         if any(output.overwrites == position for output in self._graph.outputs):
             raise InputMismatch(f"input {position} is overwritten, and is a lazily negated or conjugated view")
-        return tensor.resolve_conj().resolve_neg()
+        return tensor.clone()
 
     def _plan_call(self, key: tuple[Any, ...], options: tuple[str, ...]) -> Call | Exception:
         """A refusal is returned, so that it is remembered too."""

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
+from copy import copy
 from typing import Any
 
 import torch
@@ -18,10 +19,11 @@ from tma_transpose.planning.params import TransposeParams
 from tma_transpose.pytorch.fusing.execution import Execution, Launch, Prepare
 from tma_transpose.pytorch.fusing.gradients import Differentiable, differentiable_bases
 from tma_transpose.pytorch.fusing.nodes import Memory
-from tma_transpose.pytorch.fusing.tracing import Handle, NoKernels, Reference, Rejected, Step, Trace
+from tma_transpose.pytorch.fusing.steps import Reference, Step
+from tma_transpose.pytorch.fusing.tracing import NoKernels, Rejected, Trace
 from tma_transpose.pytorch.portable import has_kernels
 from tma_transpose.runtime.call import Call
-from tma_transpose.runtime.torch_private import function_modes, is_observed, tree_flatten, tree_unflatten
+from tma_transpose.runtime.torch_private import function_modes, is_observed, tree_unflatten
 
 REMEMBERED_ANALYSES = 256  # and as many traces
 REFUSALS = (Unsupported, SetupError, KernelFault)
@@ -48,18 +50,20 @@ class Fused:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_observed():
             return self.fn(*args, **kwargs)  # the outer tracer fuses it, or needs to see it
+        refusal: Exception | None
         try:
             return self._run(args, kwargs, has_kernels)
         except NoKernels:
-            refusal = self._verdict_of_a_gpu(args, kwargs) if self._strict else None
+            refusal = None
         except REFUSALS as error:
-            refusal = error
-        is_final = self._strict or isinstance(refusal, InvalidParams)
-        if refusal is not None and is_final and not isinstance(refusal, Rejected):
-            raise refusal
+            if (self._strict or isinstance(error, InvalidParams)) and not isinstance(error, Rejected):
+                raise
+            refusal = copy(error)  # without the traceback, which holds the caller's tensors
+        if refusal is None and self._strict:
+            refusal = self._verdict_of_a_gpu(args, kwargs)
         result = self.fn(*args, **kwargs)
-        if refusal is not None and is_final:
-            raise refusal
+        if refusal is not None and self._strict:
+            raise copy(refusal)
         if refusal is not None and (cause := str(refusal)) not in self._causes:
             self._causes.add(cause)
             kind = FaultWarning if isinstance(refusal, KernelFault) else UserWarning
@@ -67,11 +71,17 @@ class Fused:
         return result
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any], takes_device: Callable[[torch.device], bool]) -> Any:
-        trace, leaves, structure, keys = self._trace(args, kwargs, takes_device)
+        setting = takes_device, torch.is_grad_enabled(), torch.get_default_device() if function_modes() else None
+        trace = Trace(self._roots.get(setting) or self._roots.setdefault(setting, Step()), takes_device)
+        try:
+            leaves, structure, keys = trace.follow(self.fn, args, kwargs)
+        finally:
+            if trace.branch:
+                self._remember(trace.branch)
         if (found := trace.step.following.get(keys)) is None:
             found = trace.step.following[keys] = self._finish(trace, keys, takes_device)
         if isinstance(found, REFUSALS):
-            raise type(found)(*found.args)
+            raise copy(found)
         if takes_device is not has_kernels:
             return None
         execution, differentiable = found
@@ -81,21 +91,8 @@ class Fused:
             with torch.enable_grad():
                 results = execution.views(trace.inputs, differentiable(trace.inputs))
         real = dict(zip(keys, results, strict=True))
-        leaves = [real[trace.key(leaf)] if type(leaf) is Handle else leaf for leaf in leaves]
+        leaves = [real[leaf.key] if type(leaf) is Reference else leaf for leaf in leaves]
         return leaves[0] if structure is None else tree_unflatten(leaves, structure)
-
-    def _trace(
-        self, args: Sequence[Any], kwargs: dict[str, Any], takes_device: Callable[[torch.device], bool]
-    ) -> tuple[Trace, list[Any], Any, tuple[int, ...]]:
-        setting = takes_device, torch.is_grad_enabled(), torch.get_default_device() if function_modes() else None
-        with Trace(self._roots.get(setting) or self._roots.setdefault(setting, Step()), takes_device) as trace:
-            try:
-                result = self.fn(*args, **kwargs)
-            finally:
-                if trace.branch:
-                    self._remember(trace.branch)
-        leaves, structure = ([result], None) if isinstance(result, Tensor) else tree_flatten(result)
-        return trace, leaves, structure, _result_keys(trace, leaves)
 
     def _remember(self, branch: tuple[Step, Any]) -> None:
         self._branches.append(branch)
@@ -124,17 +121,17 @@ class Fused:
                     else None
                 )
         except REFUSALS as refusal:
-            return type(refusal)(*refusal.args)
+            return copy(refusal)
         return execution, gradients
 
     def _verdict_of_a_gpu(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Exception | None:
-        """So that `strict` means on a laptop what it will on the cluster."""
+        """So that `strict` means on a laptop what it will on the cluster. Most refusals are raised from here."""
         try:
             self._run(args, kwargs, _any_device)
         except NoKernels:
             return None
-        except REFUSALS as refusal:
-            return refusal
+        except Rejected as refusal:
+            return copy(refusal)
         return None
 
     def _preparing(self, params: TransposeParams | None, runs: bool) -> Prepare:
@@ -154,7 +151,7 @@ def fuse(fn: Callable[..., Any] | None = None, params: TransposeParams | None = 
     """Run `fn` as one kernel, with eager's dtypes and strides. Also a decorator, with or without arguments.
 
     What cannot be fused runs eagerly, with one warning for each cause; `strict` raises Unsupported instead.
-    `fn` must have no side effects: it is traced on every call, and then called again if it cannot be fused.
+    `fn` is traced on every call, and then called again if it cannot be fused, so its side effects may happen twice.
     """
     if fn is None:
         return functools.partial(fuse, params=params, strict=strict)
@@ -163,9 +160,8 @@ def fuse(fn: Callable[..., Any] | None = None, params: TransposeParams | None = 
 
 def analyze_function(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Analysis, list[Any]]:
     """The analysis of its largest kernel, and that kernel's arguments. The tensors may be on any device."""
-    with Trace(Step(), _any_device) as trace:
-        result = fn(*inputs)
-    keys, recording, kernels = _result_keys(trace, tree_flatten(result)[0]), trace.recording(), []
+    trace = Trace(Step(), _any_device)
+    keys, recording, kernels = trace.follow(fn, inputs, {}).keys, trace.recording(), []
 
     def noting(analysis: Analysis, device: torch.device) -> Launch:
         def launch(arguments: Sequence[Any]) -> Sequence[Tensor]:
@@ -189,10 +185,3 @@ def _allocating(analysis: Analysis, device: torch.device) -> Launch:
     """Stands for a kernel that is not to run."""
     tensors = [result.tensor for result in analysis.results if result.is_returned]
     return lambda _: [torch.zeros((), dtype=getattr(torch, t.dtype), device=device).expand(t.sizes) for t in tensors]
-
-
-def _result_keys(trace: Trace, leaves: list[Any]) -> tuple[int, ...]:
-    for leaf in leaves:
-        if not isinstance(leaf, Tensor | int | float | str | None):
-            raise Unsupported(f"it returns a {type(leaf).__name__}; return tensors, or tuples, lists or dicts of them")
-    return tuple(dict.fromkeys(trace.key(leaf) for leaf in leaves if type(leaf) is Handle))

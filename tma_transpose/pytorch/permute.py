@@ -74,7 +74,7 @@ def _is_bare(x: Tensor) -> bool:
     """Whether its memory is all there is to it."""
     if type(x) not in PLAIN_TYPES or x.layout is not strided or x.is_nested or x.is_quantized:
         return False
-    return not (x.is_neg() or x.is_conj() or (x.requires_grad and torch.is_grad_enabled()))
+    return not (is_lazy(x) or (x.requires_grad and torch.is_grad_enabled()))
 
 
 def _copy(x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.expressions import TensorInfo
 from tma_transpose.ir.problem import alignment_of, span
+from tma_transpose.runtime.torch_private import is_zero
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
@@ -25,7 +26,7 @@ def require_plain(tensor: Any) -> None:
 
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether its memory holds something other than its values."""
-    return tensor.is_neg() or tensor.is_conj()
+    return tensor.is_neg() or tensor.is_conj() or is_zero(tensor)
 
 
 def bytes_of(tensor: torch.Tensor) -> range:

@@ -16,6 +16,7 @@ from torch.utils._device import DeviceContext
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 __all__ = [
+    "REMARKS",
     "FakeTensorMode",
     "Hollow",
     "base_of",
@@ -24,14 +25,17 @@ __all__ = [
     "dispatching_to",
     "empty_strided_cuda",
     "function_modes",
+    "has_memory",
     "is_mutating",
     "is_observed",
     "is_transformed",
+    "is_zero",
     "lazily_signed",
     "set_grad_enabled",
     "tree_flatten",
     "tree_map_only",
     "tree_unflatten",
+    "without_autocast",
     "without_modes",
 ]
 
@@ -41,6 +45,14 @@ current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 empty_strided_cuda: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 set_grad_enabled = torch._C._set_grad_enabled  # what a function mode sees of torch.no_grad
 without_modes = torch._C._DisableTorchDispatch
+without_autocast = torch._C._DisableAutocast
+is_zero = torch.Tensor._is_zerotensor  # autograd's zeros, at address 0
+# What a function mode sees of an assertion, and of a label for the profiler.
+REMARKS = {
+    torch._assert,
+    torch.ops.profiler._record_function_enter_new,
+    torch.ops.profiler._record_function_exit._RecordFunction,
+}
 AnyHollow = TypeVar("AnyHollow", bound="Hollow")
 
 
@@ -78,6 +90,11 @@ def dispatching_to(mode: Any) -> Iterator[None]:
 def lazily_signed(x: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
     x = x.conj() if is_conj else x
     return torch._neg_view(x) if is_neg else x
+
+
+def has_memory(x: torch.Tensor) -> bool:
+    """A sparse tensor has none of its own, and nor has one of vmap."""
+    return torch._C._has_storage(x) and not is_zero(x)
 
 
 def base_of(x: torch.Tensor) -> torch.Tensor:

@@ -19,6 +19,7 @@ from tma_transpose.pytorch.fusing.nodes import Memory, Node, Source, beneath, vi
 from tma_transpose.pytorch.fusing.stand_ins import StandIn
 from tma_transpose.pytorch.fusing.translation import Amax, Translation
 from tma_transpose.runtime.signature import bytes_of
+from tma_transpose.runtime.torch_private import has_memory, without_autocast
 
 Launch = Callable[[Sequence[Any]], Sequence[Tensor]]  # from a kernel's arguments to its results
 Prepare = Callable[[Analysis, torch.device], Launch]
@@ -130,8 +131,9 @@ def _made_by_pytorch(memory: Memory) -> Callable[[Held], None]:
     assert make is not None
 
     def step(held: Held) -> None:
-        made = make(*(viewed(held[source], views) for source, views in memory.sources))
-        is_aligned = made.data_ptr() % memory.alignment == 0
+        with without_autocast():  # whose casts are among the recorded steps
+            made = make(*(viewed(held[source], views) for source, views in memory.sources))
+        is_aligned = has_memory(made) and made.data_ptr() % memory.alignment == 0
         if (made.stride(), made.dtype) != (layout.stride(), layout.dtype) or not is_aligned:
             made = made.new_empty_strided(layout.shape, layout.stride(), dtype=layout.dtype).copy_(made)
         held[memory] = made

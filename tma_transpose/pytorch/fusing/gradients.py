@@ -16,7 +16,8 @@ from tma_transpose.pytorch.fusing.execution import Execution, Prepare
 from tma_transpose.pytorch.fusing.nodes import Memory
 from tma_transpose.pytorch.fusing.recording import Description, Recorder, describe, input_at
 from tma_transpose.pytorch.fusing.stand_ins import StandIn
-from tma_transpose.runtime.torch_private import base_of
+from tma_transpose.runtime.signature import PLAIN_TYPES
+from tma_transpose.runtime.torch_private import base_of, has_memory
 
 REMEMBERED_LAYOUTS = 16  # of the incoming gradients
 
@@ -62,24 +63,31 @@ class Differentiable:
         self.saved = [place for place in backward.positions.values() if place < self._count]
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        if any(inputs[position].is_inference() for position in self.saved):
+            raise Unsupported(
+                "its backward pass reads a tensor of inference mode, which autograd cannot save. Clone it"
+            )
         made: Sequence[Tensor] = FusedFunction.apply(self, *inputs)
         return made
 
     def gradients(self, saved: Sequence[Tensor], incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
         pairs = list(zip(self.outputs, incoming, strict=True))
-        incoming = [None if x is None or given is None else given.detach() for x, given in pairs]
+        incoming = [None if x is None else given for x, given in pairs]
         try:
-            backward, positions = self._backward(_described(incoming))
+            backward, places = self._backward(_described(incoming))
         except Unsupported:  # the results' own layouts are known to work
             incoming = [None if x is None or given is None else _in_layout(x, given) for x, given in pairs]
-            backward, positions = self._backward(_described(incoming))
+            backward, places = self._backward(_described(incoming))
         known = dict(zip(self.saved, saved, strict=True))
         inputs = [*map(known.get, range(self._count)), *incoming]
-        found = dict(zip(positions, backward.views(inputs, backward(inputs)), strict=True))
-        return [found.get(position) for position in range(self._count)]
+        found = backward.views(inputs, backward(inputs))
+        return [None if place is None else found[place] for place in places]
 
-    def eager_gradients(self, saved: Sequence[Tensor], incoming: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """They can be differentiated again. They do not depend on an input that was not saved, so ones stand for it."""
+    @torch.enable_grad()
+    def eager_gradients(
+        self, saved: Sequence[Tensor], incoming: Sequence[Tensor | None], create_graph: bool
+    ) -> list[Tensor | None]:
+        """They do not depend on an input that was not saved, so ones stand for it."""
         inputs = {position: x.view_as(x) for position, x in zip(self.saved, saved, strict=True)}
         for position in self._inputs.keys() - inputs.keys():
             like = self._inputs[position]
@@ -89,26 +97,33 @@ class Differentiable:
         pairs = [(m, x) for m, x in zip(self.forward.memories, incoming, strict=True) if m in results and x is not None]
         outputs, leaves = [base_of(results[memory]) for memory, _ in pairs], [inputs[n] for n in self._leaves]
         found = (
-            torch.autograd.grad(outputs, leaves, [x for _, x in pairs], create_graph=True, allow_unused=True)
+            torch.autograd.grad(outputs, leaves, [x for _, x in pairs], create_graph=create_graph, allow_unused=True)
             if pairs
             else ()
         )
         return list(map(dict(zip(self._leaves, found, strict=False)).get, range(self._count)))
 
-    def _record(self, incoming: tuple[Description | None, ...]) -> tuple[Execution, list[int]]:
-        """Also gives the position of the input that each result belongs to."""
+    def _record(self, incoming: tuple[Description | None, ...]) -> tuple[Execution, list[int | None]]:
+        """Also gives each input's place among the results."""
         outputs = [x for x, description in zip(self.outputs, incoming, strict=True) if description and x is not None]
         given = [input_at(place, description) for place, description in enumerate(incoming, self._count) if description]
         leaves = list(self._leaves.values())
         calmly = torch.autograd.set_multithreading_enabled(False), torch.autocast(leaves[0].device.type, enabled=False)
-        with calmly[0], calmly[1], torch.no_grad(), self._recorder.recording():
+        with (
+            calmly[0],
+            calmly[1],
+            torch.autograd.set_detect_anomaly(False),
+            torch.no_grad(),
+            self._recorder.recording(),
+        ):
             found = torch.autograd.grad(outputs, leaves, given, retain_graph=True, allow_unused=True) if given else ()
-            results = {
-                position: _laid_out_like(x, gradient)
+            results: list[StandIn] = []
+            places = {
+                position: _add_gradient(results, x, gradient)
                 for (position, x), gradient in zip(self._leaves.items(), found, strict=False)
                 if gradient is not None
             }
-        return Execution(list(results.values()), self._prepare), list(results)
+        return Execution(results, self._prepare), list(map(places.get, range(self._count)))
 
 
 def _described(tensors: Sequence[Tensor | None]) -> tuple[Description | None, ...]:
@@ -119,19 +134,30 @@ def _in_layout(like: Tensor, x: Tensor) -> Tensor:
     return x.new_empty_strided(like.shape, like.stride()).copy_(x)
 
 
-def _laid_out_like(x: Tensor, gradient: Any) -> Any:
-    """Or autograd would transpose it once more, on its way into `.grad`."""
+def _add_gradient(results: list[StandIn], x: Tensor, gradient: Any) -> int:
+    """Gives its place. It gets x's layout, or autograd would transpose it once more, on its way into `.grad`.
+
+    Autograd takes a tensor that nobody else holds for `.grad`, and adds to it in place. So two gradients, or one and an
+    incoming one, are the same tensor or share no memory.
+    """
     new = torch.empty_like(x)
     is_whole = gradient.numel() == gradient.home.layout.numel() or gradient.home.value is None
     is_alike = all(size == 1 or a == b for size, a, b in zip(x.shape, gradient.stride(), new.stride(), strict=True))
-    return gradient if is_alike and is_whole and not gradient.is_conj() else new.copy_(gradient)
+    shares_memory = (gradient.home.is_input and gradient.views) or any(
+        other.home is gradient.home and other is not gradient for other in results
+    )
+    if shares_memory or gradient.is_conj() or not (is_alike and is_whole):
+        gradient = new.copy_(gradient)
+    if not any(other is gradient for other in results):
+        results.append(gradient)
+    return next(place for place, other in enumerate(results) if other is gradient)
 
 
 class FusedFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, function: Differentiable, *inputs: Tensor) -> tuple[Tensor, ...]:
         made = function.forward(inputs)
-        ctx.function = function
+        ctx.function, ctx.are_leaves = function, [x.is_leaf for x in inputs]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*(inputs[position] for position in function.saved))
         ctx.mark_non_differentiable(*(x for x, base in zip(made, function.outputs, strict=True) if base is None))
@@ -139,5 +165,10 @@ class FusedFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradients = ctx.function.eager_gradients if torch.is_grad_enabled() else ctx.function.gradients
-        return None, *gradients(ctx.saved_tensors, incoming)
+        given = [x for x in incoming if x is not None]
+        if torch.is_grad_enabled() or not all(type(x) in PLAIN_TYPES and has_memory(x) for x in given):
+            return None, *ctx.function.eager_gradients(ctx.saved_tensors, incoming, torch.is_grad_enabled())
+        # An incoming view that is passed on to a leaf would become its `.grad`, on memory that others still use.
+        views = {id(x) for x in given if base_of(x) is not x}
+        found = zip(ctx.function.gradients(ctx.saved_tensors, incoming), ctx.are_leaves, strict=True)
+        return None, *(x.clone() if is_leaf and id(x) in views else x for x, is_leaf in found)

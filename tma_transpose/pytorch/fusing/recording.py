@@ -124,6 +124,8 @@ class Recorder:
         device = _indexed(kwargs.get("device")) if kwargs.get("device") else _device_of(args, kwargs)
         on_meta, keywords = tree_map_only(StandIn, lambda x: x.layout_, (args, kwargs))
         layouts, shape = tree_flatten(op(*on_meta, **keywords | ({"device": "meta"} if "device" in kwargs else {})))
+        if not all(isinstance(found, Tensor) for found in layouts):
+            raise Unsupported("its result is no tensor that a kernel could compute")
         leaves, structure = tree_flatten((args, kwargs))
         leaves = [... if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 

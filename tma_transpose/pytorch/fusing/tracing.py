@@ -4,39 +4,60 @@ The function's Python runs on every call, so nothing that it reads can go stale.
 steps, and answered with handles that have only shapes.
 """
 
-import contextlib
+import gc
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Sequence
+from copy import copy
 from numbers import Number
 from pathlib import Path
 from types import EllipsisType, NoneType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.pytorch.fusing.recording import Recorder, describe, input_at
+from tma_transpose.pytorch.fusing.recording import describe
 from tma_transpose.pytorch.fusing.stand_ins import StandIn
+from tma_transpose.pytorch.fusing.steps import (
+    ITS_ARGUMENT,
+    RENAMING,
+    Handle,
+    Recording,
+    Reference,
+    Step,
+    current_state,
+    listed,
+    raise_amax,
+)
 from tma_transpose.runtime.signature import require_plain
-from tma_transpose.runtime.torch_private import Hollow, function_modes, set_grad_enabled, tree_map_only
+from tma_transpose.runtime.torch_private import (
+    REMARKS,
+    function_modes,
+    is_zero,
+    set_grad_enabled,
+    tree_flatten,
+    tree_map_only,
+)
 
-PROPERTIES = "shape ndim dtype device layout itemsize nbytes is_cuda is_cpu is_meta is_sparse is_nested is_quantized"
+PROPERTIES = "shape ndim dtype device layout itemsize nbytes is_sparse is_nested is_quantized"
+DEVICES = "is_cuda is_cpu is_meta is_mps is_xpu is_xla"
 METHODS = "size dim ndimension stride numel nelement element_size get_device is_contiguous __len__"
 BOTH_WAYS = "is_floating_point is_complex is_signed is_conj is_neg"
-REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
 QUERIES = {
-    *(getattr(Tensor, name).__get__ for name in PROPERTIES.split()),
+    *(getattr(Tensor, name).__get__ for name in f"{PROPERTIES} {DEVICES}".split()),
     *(getattr(Tensor, name) for name in f"{METHODS} {BOTH_WAYS}".split()),
-    *(getattr(torch, name) for name in f"numel result_type {BOTH_WAYS}".split()),
-    REQUIRES_GRAD,
+    *(getattr(torch, name) for name in f"numel result_type promote_types can_cast device {BOTH_WAYS}".split()),
     set_grad_enabled,
 }
-# These change no value, only what their tensor's name stands for.
-RENAMING = {getattr(Tensor, f"{name}_"): getattr(Tensor, name) for name in ("unsqueeze", "squeeze", "t", "transpose")}
-NEVER = (Tensor.data_ptr, Tensor.numpy, Tensor.tolist, Tensor.__repr__, Tensor.__format__, Tensor.requires_grad_)
+REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
+WITHOUT_A_TENSOR = (Tensor.__setitem__, raise_amax, REQUIRES_GRAD)
+NEVER = (
+    *(Tensor.data_ptr, Tensor.numpy, Tensor.tolist, Tensor.__repr__, Tensor.__format__),
+    *(Tensor.requires_grad_, Tensor.backward, torch.autograd.backward, torch.autograd.grad),
+)
 PLAIN = (Number, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.layout, torch.memory_format, type)
 LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
@@ -49,47 +70,10 @@ class Rejected(Unsupported):
     """PyTorch raised an error on the stand-ins. It may be the caller's own, which an eager run shows."""
 
 
-class Handle(Hollow):
-    """One of an inexact dtype always requires a gradient, so that a custom autograd.Function leaves its mark on it."""
-
-    has_gradient: bool
-
-
-@dataclass(frozen=True)
-class Reference:
-    key: Any  # a handle's id, or an input's position and description
-
-
-@dataclass(eq=False)
-class Step:
-    """A call, after one particular series of calls."""
-
-    before: "Step | None" = None
-    call: tuple[Any, ...] = ()  # the function, the state of grad mode and autocast, and the arguments
-    result: Any = None
-    following: dict[Any, Any] = field(default_factory=dict)  # steps, refusals, and what a finished trace came to
-
-    def path(self) -> list["Step"]:
-        steps, step = [], self
-        while step.before is not None:
-            steps.append(step)
-            step = step.before
-        return steps[::-1]
-
-    def eagerly(self, keys: Sequence[int], inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Makes the calls up to this one on real tensors, and gives what the handles of `keys` stand for."""
-
-        def real(reference: Reference) -> Tensor:
-            return values[reference.key] if isinstance(reference.key, int) else inputs[reference.key[0]]
-
-        values: dict[int, Tensor] = {}
-        for step in self.path():
-            function, state, arguments = step.call
-            args, kwargs = tree_map_only(Reference, real, arguments)
-            with _in_state(*state):
-                result = RENAMING.get(function, function)(*args, **kwargs)
-            values |= zip(map(id, _listed(step.result)), _listed(result), strict=True)
-        return [values[key] for key in keys]
+class Returned(NamedTuple):
+    leaves: list[Any]  # with a Reference for each handle
+    structure: Any  # None for one tensor
+    keys: tuple[int, ...]
 
 
 def current_trace() -> "Trace | None":
@@ -98,42 +82,11 @@ def current_trace() -> "Trace | None":
     return next((mode for mode in function_modes() if isinstance(mode, Trace)), None)
 
 
-def raise_amax(cell: Tensor, x: Tensor) -> None:
-    """A step that `Recording` knows."""
-
-
-class Recording:
-    def __init__(self, takes_device: Callable[[torch.device], bool]) -> None:
-        self.recorder = Recorder(takes_device)
-        self.values: dict[Any, StandIn] = {}
-        self.inputs: dict[int, StandIn] = {}
-        self.amaxes: list[tuple[StandIn, StandIn]] = []  # each cell, and what it is raised to the largest of
-
-    def value(self, reference: Reference) -> StandIn:
-        if reference.key not in self.values:
-            if isinstance(reference.key, int):
-                raise Unsupported("it uses a tensor that it kept from an earlier call")
-            self.values[reference.key] = self.inputs[reference.key[0]] = input_at(*reference.key)
-        return self.values[reference.key]
-
-    def run(self, function: Any, state: tuple[Any, ...], arguments: Any) -> Any:
-        with torch.inference_mode(False), _in_state(*state):
-            args, kwargs = tree_map_only(Reference, self.value, arguments)
-            if function is raise_amax:
-                return self.amaxes.append((args[0], args[1].frozen()))
-            if function in RENAMING and args[0].home.is_input and not args[0].views:
-                raise Unsupported("it changes the shape of an input")
-            with self.recorder.recording():
-                return RENAMING.get(function, function)(*args, **kwargs)
-
-    def bind(self, handles: Any, results: Any) -> None:
-        self.values |= zip(map(id, _listed(handles)), _listed(results), strict=True)
-
-
 class Trace(TorchFunctionMode):
     """One call. `inputs` are the real tensors that it used, wherever it found them.
 
-    A refusal stands even where the function catches it.
+    A refusal stands even where the function catches it. Only copies of one are raised, since a stored exception
+    would tie the caller's tensors into a cycle.
     """
 
     def __init__(self, root: Step, takes_device: Callable[[torch.device], bool]) -> None:
@@ -146,11 +99,27 @@ class Trace(TorchFunctionMode):
         self._renamed: dict[int, Handle] = {}
         self._recording: Recording | None = None
         self._refusal: Unsupported | None = None
+        self._lent: list[tuple[weakref.ref[Handle], Step, Any]] = []  # each with the place of its step in the tree
 
-    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
-        super().__exit__(kind, error, trace)
-        if self._refusal is not None and error is not self._refusal and isinstance(error, Exception | None):
-            raise self._refusal
+    def follow(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Returned:
+        try:
+            returned = self._returned(self._call(function, args, kwargs))
+        except Unsupported as refusal:
+            self._refusal = self._refusal or copy(refusal)
+        if self._lent:
+            self._fill_kept_handles()
+        if self._refusal is not None:
+            raise copy(self._refusal)
+        return returned
+
+    def _call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            with self:
+                return function(*args, **kwargs)
+        except Exception:
+            if self._refusal is None:  # or the function has answered the refusal with an error of its own
+                raise
+        return None
 
     def raise_amax(self, cell: Tensor, x: Tensor) -> None:
         torch.overrides.handle_torch_function(raise_amax, (), cell, x)
@@ -160,38 +129,41 @@ class Trace(TorchFunctionMode):
         if self._recording is None:
             self._recording = Recording(self._takes_device)
             for step in self.step.path():
-                self._recording.bind(step.result, self._recording.run(*step.call))
+                self._recording.values |= step.named(self._recording.run(*step.call))
         return self._recording
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in QUERIES:
-            if function == REQUIRES_GRAD and type(args[0]) is Handle:
-                return args[0].has_gradient
             args = tree_map_only(Handle, self._by_its_last_name, args) if self._renamed else args
+            return function(*args, **(kwargs or {}))
+        if (function in REMARKS or function == REQUIRES_GRAD) and not any(type(x) is Handle for x in args):
             return function(*args, **(kwargs or {}))
         if self._refusal is None:
             try:
                 return self._take_step(function, args, kwargs or {})
+            except NoKernels as refusal:
+                self._refusal = copy(refusal)
             except Unsupported as refusal:
-                self._refusal = (
-                    refusal if type(refusal) is NoKernels else type(refusal)(f"{_caller(function)}: {refusal}")
-                )
-        raise self._refusal
+                self._refusal = type(refusal)(f"{_caller(function)}: {refusal}")
+        raise copy(self._refusal)
 
     def _take_step(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        state = _state()
-        key = function, state, self.key(args), self.key(tuple(kwargs.items())) if kwargs else None
-        step = None if self._recording else self.step.following.get(key)
-        if step is None:
-            arguments = tree_map_only(Tensor, lambda x: Reference(self.key(x)), (args, kwargs))
-            step = self.step.following[key] = self._record((function, state, arguments))
-            self.branch = self.branch or (self.step, key)
+        state, before = current_state(), self.step
+        key = function, state, self._key(args), self._key(tuple(kwargs.items())) if kwargs else None
+        step = before.following.get(key)
+        if step is None or (self._recording and type(step) is Step):
+            arguments = tree_map_only(Tensor, lambda x: Reference(self._key(x)), (args, kwargs))
+            step = before.following[key] = self._record((function, state, arguments))
+            self.branch = self.branch or (before, key)
         if isinstance(step, Unsupported):
-            raise type(step)(*step.args)
+            raise copy(step)
         self.step = step
         if function in RENAMING:
-            self._renamed[id(args[0])] = step.result
+            self._renamed[args[0].key] = step.result
+        if function in RENAMING or step.result is ITS_ARGUMENT:
             return args[0]
+        if self._recording:
+            return tree_map_only(Handle, lambda handle: self._lend(handle, before, key), step.result)
         return step.result
 
     def _record(self, call: tuple[Any, ...]) -> Step | Unsupported:
@@ -202,34 +174,66 @@ class Trace(TorchFunctionMode):
             return Unsupported(*refusal.args)
         except (RuntimeError, ValueError, TypeError, IndexError, ZeroDivisionError) as error:
             return Rejected(str(error).partition("\n")[0])
-        is_silent = result is None and call[0] in (Tensor.__setitem__, raise_amax)
-        if not is_silent and (result is None or not all(type(one) is StandIn for one in _listed(result))):
+        if call[0] not in WITHOUT_A_TENSOR and not all(type(x) is StandIn or x is ITS_ARGUMENT for x in listed(result)):
             return Unsupported("its result is no tensor that a kernel could compute")
-        with torch.inference_mode(False):
-            handles = tree_map_only(StandIn, self._handle, tuple(result) if isinstance(result, list) else result)
-        recording.bind(handles, result)
-        return Step(self.step, call, handles)
+        step = Step(
+            self.step, call, tree_map_only(StandIn, self._handle, tuple(result) if isinstance(result, list) else result)
+        )
+        recording.values |= step.named(result)
+        return step
 
-    def _handle(self, x: StandIn) -> Handle:
-        handle = Handle.like(x.layout_, x.device)
-        handle.has_gradient = x.requires_grad
-        handle.requires_grad = self._may_differentiate and (x.is_floating_point() or x.is_complex())
+    def _handle(self, like: Tensor) -> Handle:
+        with torch.inference_mode(False):
+            handle = Handle.like(like, like.device)
+        handle.key = id(handle)
+        handle.requires_grad = self._may_differentiate and (like.is_floating_point() or like.is_complex())
         return handle
 
-    def _by_its_last_name(self, handle: Handle) -> Handle:
-        return self._renamed.get(id(handle), handle)
+    def _lend(self, handle: Handle, before: Step, key: Any) -> Handle:
+        """Nothing of ours holds the twin, so it outlives the call only if the function keeps it."""
+        twin = self._handle(handle)
+        twin.key = handle.key
+        self._lent.append((weakref.ref(twin), before, key))
+        return twin
 
-    def key(self, value: Any) -> Any:
+    def _fill_kept_handles(self) -> None:
+        """A cache that the function built gets its values. A later call that would keep them again runs eagerly."""
+        if any(reference() is not None for reference, _, _ in self._lent):
+            gc.collect()
+        kept = [(twin, before, key) for reference, before, key in self._lent if (twin := reference()) is not None]
+        self._lent.clear()
+        if kept:
+            _, before, key = kept[0]
+            before.following[key] = Unsupported("its result is kept beyond the call, and a kernel writes only results")
+            twins = [twin for twin, _, _ in kept]
+            values = self.step.eagerly([self._by_its_last_name(twin).key for twin in twins], self.inputs)
+            for twin, value in zip(twins, values, strict=True):
+                torch.utils.swap_tensors(twin, value.view_as(value))
+
+    def _by_its_last_name(self, handle: Handle) -> Handle:
+        return self._renamed.get(handle.key, handle)
+
+    def _returned(self, result: Any) -> Returned:
+        leaves, structure = ([result], None) if isinstance(result, Tensor) else tree_flatten(result)
+        for leaf in leaves:
+            if not isinstance(leaf, Tensor | int | float | str | None):
+                raise Unsupported(
+                    f"it returns a {type(leaf).__name__}; return tensors, or tuples, lists or dicts of them"
+                )
+        leaves = [Reference(self._key(leaf)) if type(leaf) is Handle else leaf for leaf in leaves]
+        return Returned(leaves, structure, tuple({leaf.key: None for leaf in leaves if type(leaf) is Reference}))
+
+    def _key(self, value: Any) -> Any:
         if type(value) is Handle:
-            if self._has_gradients and value.grad_fn is not None:
+            if value.grad_fn is not None and (self._has_gradients or _leads_to_a_real_tensor(value.grad_fn)):
                 raise Unsupported(
                     "a custom autograd.Function has made this tensor, and its backward pass would be lost"
                 )
-            return id(self._by_its_last_name(value) if self._renamed else value)
+            return (self._by_its_last_name(value) if self._renamed else value).key
         if isinstance(value, Tensor):
             return self._input_keys.get(id(value)) or self._new_input(value)
         if isinstance(value, list | tuple):
-            return type(value), *map(self.key, value)
+            return type(value), *map(self._key, value)
         if isinstance(value, slice) and not any(
             isinstance(end, Tensor) for end in (value.start, value.stop, value.step)
         ):
@@ -241,33 +245,20 @@ class Trace(TorchFunctionMode):
     def _new_input(self, tensor: Tensor) -> Any:
         require_plain(tensor)
         is_cpu_scalar = tensor.is_cpu and not tensor.dim()
-        if not tensor.numel() or not (is_cpu_scalar or self._takes_device(tensor.device)):
-            raise NoKernels(f"a tensor is empty, or on {tensor.device}, which has no TMA kernels")
+        if not tensor.numel() or is_zero(tensor) or not (is_cpu_scalar or self._takes_device(tensor.device)):
+            raise NoKernels(f"a tensor has no memory, or is on {tensor.device}, which has no TMA kernels")
         self._has_gradients |= tensor.requires_grad
         key = self._input_keys[id(tensor)] = len(self.inputs), describe(tensor)
         self.inputs.append(tensor)
         return key
 
 
-def _listed(result: Any) -> Sequence[Any]:
-    return result if isinstance(result, list | tuple) else () if result is None else (result,)
-
-
-def _state() -> tuple[Any, ...]:
-    cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
-    cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
-    return torch.is_grad_enabled(), cuda, cpu, torch.get_default_dtype()
-
-
-@contextlib.contextmanager
-def _in_state(is_grad_enabled: bool, cuda: Any, cpu: Any, default_dtype: torch.dtype) -> Iterator[None]:
-    if default_dtype != torch.get_default_dtype():
-        raise Unsupported("it changes the default dtype")
-    with torch.set_grad_enabled(is_grad_enabled), contextlib.ExitStack() as stack:
-        for device, dtype in (("cuda", cuda), ("cpu", cpu)):
-            if dtype or torch.is_autocast_enabled(device):
-                stack.enter_context(torch.autocast(device, dtype or None, bool(dtype), cache_enabled=False))
-        yield
+def _leads_to_a_real_tensor(node: Any) -> bool:
+    """A custom function may give a gradient to an argument that its forward pass never reads."""
+    sources = [earlier for earlier, _ in node.next_functions if earlier is not None]
+    if isinstance(node, torch.autograd.function.FunctionCtx):
+        return any(map(_leads_to_a_real_tensor, sources))
+    return type(getattr(node, "variable", None)) is not Handle
 
 
 def _caller(function: Any) -> str:

@@ -1,0 +1,123 @@
+"""The tree of a function's torch calls, and two ways to make them again: on stand-ins, and on real tensors."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tma_transpose.errors import Unsupported
+from tma_transpose.pytorch.fusing.recording import Recorder, input_at
+from tma_transpose.pytorch.fusing.stand_ins import StandIn
+from tma_transpose.runtime.torch_private import Hollow, tree_map_only
+
+# These change no value, only what their tensor's name stands for.
+RENAMING = {
+    getattr(Tensor, f"{name}_"): getattr(Tensor, name)
+    for name in ("unsqueeze", "squeeze", "t", "transpose", "swapaxes", "swapdims")
+}
+ITS_ARGUMENT = object()  # the result of a step that returns its first argument
+
+
+class Handle(Hollow):
+    """One of an inexact dtype always requires a gradient, so that a custom autograd.Function leaves its mark on it."""
+
+    key: int
+
+
+@dataclass(frozen=True)
+class Reference:
+    key: Any  # a handle's, or an input's position and description
+
+
+@dataclass(eq=False)
+class Step:
+    """A call, after one particular series of calls."""
+
+    before: "Step | None" = None
+    call: tuple[Any, ...] = ()  # the function, the state of grad mode and autocast, and the arguments
+    result: Any = None
+    following: dict[Any, Any] = field(default_factory=dict)  # steps, refusals, and what a finished trace came to
+
+    def path(self) -> list["Step"]:
+        steps, step = [], self
+        while step.before is not None:
+            steps.append(step)
+            step = step.before
+        return steps[::-1]
+
+    def named(self, results: Any) -> dict[int, Any]:
+        """Each of these results of the same call, under its handle's key."""
+        pairs = zip(listed(self.result), listed(results), strict=True)
+        return {handle.key: result for handle, result in pairs if type(handle) is Handle}
+
+    def eagerly(self, keys: Sequence[int], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Makes the calls up to this one on real tensors, and gives what the handles of `keys` stand for."""
+
+        def real(reference: Reference) -> Tensor:
+            return values[reference.key] if isinstance(reference.key, int) else inputs[reference.key[0]]
+
+        values: dict[int, Tensor] = {}
+        for step in self.path():
+            function, state, arguments = step.call
+            args, kwargs = tree_map_only(Reference, real, arguments)
+            with _in_state(*state):
+                values |= step.named(RENAMING.get(function, function)(*args, **kwargs))
+        return [values[key] for key in keys]
+
+
+def raise_amax(cell: Tensor, x: Tensor) -> None:
+    """A step that `Recording` knows."""
+
+
+class Recording:
+    def __init__(self, takes_device: Callable[[torch.device], bool]) -> None:
+        self.recorder = Recorder(takes_device)
+        self.values: dict[Any, StandIn] = {}
+        self.inputs: dict[int, StandIn] = {}
+        self.amaxes: list[tuple[StandIn, StandIn]] = []  # each cell, and what it is raised to the largest of
+
+    def value(self, reference: Reference) -> StandIn:
+        if reference.key not in self.values:
+            if isinstance(reference.key, int):
+                raise Unsupported("it uses a tensor that it kept from an earlier call")
+            self.values[reference.key] = self.inputs[reference.key[0]] = input_at(*reference.key)
+        return self.values[reference.key]
+
+    def run(self, function: Any, state: tuple[Any, ...], arguments: Any) -> Any:
+        with torch.inference_mode(False), _in_state(*state):
+            args, kwargs = tree_map_only(Reference, self.value, arguments)
+            if function is raise_amax:
+                return self.amaxes.append((args[0], args[1].frozen()))
+            if function in RENAMING and args[0].home.is_input and not args[0].views:
+                raise Unsupported("it changes the shape of an input")
+            if function == Tensor.data.__get__ and args[0].requires_grad and not args[0].home.is_input:  # type: ignore[attr-defined]
+                raise Unsupported("a write through it would reach what eager saves for the gradient. Use `detach()`")
+            if kwargs.get("requires_grad"):
+                raise Unsupported("it makes a tensor that requires a gradient. Pass that as an argument")
+            with self.recorder.recording():
+                result = RENAMING.get(function, function)(*args, **kwargs)
+        return ITS_ARGUMENT if type(result) is StandIn and args and result is args[0] else result
+
+
+def listed(result: Any) -> Sequence[Any]:
+    return result if isinstance(result, list | tuple) else (result,)
+
+
+def current_state() -> tuple[Any, ...]:
+    cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+    cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+    return torch.is_grad_enabled(), cuda, cpu, torch.get_default_dtype()
+
+
+@contextlib.contextmanager
+def _in_state(is_grad_enabled: bool, cuda: Any, cpu: Any, default_dtype: torch.dtype) -> Iterator[None]:
+    if default_dtype != torch.get_default_dtype():
+        raise Unsupported("it changes the default dtype")
+    with torch.set_grad_enabled(is_grad_enabled), contextlib.ExitStack() as stack:
+        for device, dtype in (("cuda", cuda), ("cpu", cpu)):
+            if dtype or torch.is_autocast_enabled(device):
+                stack.enter_context(torch.autocast(device, dtype or None, bool(dtype), cache_enabled=False))
+        yield
