@@ -2,6 +2,7 @@
 
 import gc
 import resource
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -49,6 +50,27 @@ def test_a_warm_disk_cache_needs_no_compiling(plan, monkeypatch):
     first = uncached_binary_of(plan.kernel, plan.gpu)
     monkeypatch.delattr(nvrtc, "compile_source")
     assert uncached_binary_of(plan.kernel, plan.gpu) == first
+
+
+def test_threads_compile_a_kernel_once_and_hold_up_no_other(plan, monkeypatch):
+    real, compiled = nvrtc.compile_source, []
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def compile_source(text, *arguments):
+        compiled.append(text)
+        if text == compiled[0]:
+            has_begun.set()
+            assert may_end.wait(120)
+        return real(text, *arguments)
+
+    monkeypatch.setattr(nvrtc, "compile_source", compile_source)
+    other = plan_of(*summed(1, 2))
+    with ThreadPoolExecutor(8) as pool:
+        waiting = [pool.submit(uncached_binary_of, plan.kernel, plan.gpu) for _ in range(8)]
+        assert has_begun.wait(120)
+        uncached_binary_of(other.kernel, other.gpu)
+        may_end.set()
+    assert len({found.result() for found in waiting}) == 1 and len(compiled) == 2
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-99], lambda b: b[:200] + b"?" + b[201:]])

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import threading
 from dataclasses import astuple, dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -15,6 +16,9 @@ from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.plan import Kernel
 from tma_transpose.runtime import nvrtc
 from tma_transpose.validators import check_shared_memory
+
+# One for each kernel, so that threads which want the same compile it once, and hold up no others.
+_locks: dict[str, threading.Lock] = {}
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,14 @@ class Binary:
 def binary_of(kernel: Kernel, gpu: Gpu, renderer: Renderer = OWN_RENDERER) -> Binary:
     key = fingerprint(kernel, gpu.capability, nvrtc.version(), renderer.options, _code_in(renderer.folders))
     path = cache_folder() / "kernels" / key
-    with contextlib.suppress(OSError):
-        checksum, _, entry = path.read_bytes().partition(b"\n")
-        if checksum == fingerprint(key, entry).encode():
-            return _decoded(entry)
-    binary = _built(kernel, gpu, renderer)
-    entry = _encoded(binary)
-    store(path, fingerprint(key, entry).encode() + b"\n" + entry)
+    with _locks.setdefault(key, threading.Lock()):
+        with contextlib.suppress(OSError):
+            checksum, _, entry = path.read_bytes().partition(b"\n")
+            if checksum == fingerprint(key, entry).encode():
+                return _decoded(entry)
+        binary = _built(kernel, gpu, renderer)
+        entry = _encoded(binary)
+        store(path, fingerprint(key, entry).encode() + b"\n" + entry)
     return binary
 
 
