@@ -82,7 +82,8 @@ def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = 
 def read_workloads(path: Path = SHIPPED) -> list[Workload]:
     """Lines above the one that names the columns are a title."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            lines = list(file)
         start = next((place for place, line in enumerate(lines) if _names_columns(line)), None)
         if start is None:
             raise ValueError(f"{path} has no line that names the columns {', '.join(REQUIRED_COLUMNS)}")
