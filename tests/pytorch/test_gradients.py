@@ -53,6 +53,7 @@ FUNCTIONS = {
     "moves": lambda x, bias: F.pad(torch.cat([x.roll(1, 1), x.flip(0)[::2] * bias]), (1, 0)).repeat(2, 1).T,
     "windows": lambda x, bias: x.unfold(1, 3, 1).exp() * bias[:3] + x.diagonal()[:3],
     "in place": written_in_place,
+    "glu and a mask": lambda x, bias: T(F.glu((x * bias).index_put_((x > 1,), torch.tensor(1.0, dtype=x.dtype)))),
     "two results": lambda x, bias: (T(x.sin()), (x / (2 + bias.abs()))[1:], x.T, bias.detach().sign() * 0),
     "complex": lambda x, bias: torch.view_as_real(torch.complex(x, x * bias).mH.tanh()).abs() + 0,
 }

@@ -55,6 +55,13 @@ def renamed_through_its_result(x):
     return [y]
 
 
+def masked(x):
+    y = T(x)
+    y[y < 0] = 0
+    y[y[:, 0] > 1] = -2.5
+    return [y]
+
+
 def with_remarks(x):
     with torch.profiler.record_function("a label"):
         torch._assert(x.device != torch.device("meta") and not x.is_mps, "a check")
@@ -67,6 +74,8 @@ FUNCTIONS = {
     "in place": (in_place, 1),
     "filled by parts": (filled_by_parts, 1),
     "renamed through its result": (renamed_through_its_result, 1),
+    "a number under a mask": (masked, 1),
+    "glu": (lambda x: [F.glu(x.view(2, 24, 64).mT, 1)], 1),
     "remarks": (with_remarks, 1),
     "constants": (with_constants, 1),
     "autocast": (under_autocast, 1),

@@ -1,4 +1,4 @@
-"""ATen's operations that copy, spelt as views and `copy_`. Each has the layout that its GPU kernel gives."""
+"""ATen's operations that move elements, spelt as views and simpler ones, in the layouts that a GPU gives."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tma_transpose.errors import Unsupported
 from tma_transpose.ir.problem import dense_strides
 from tma_transpose.ir.stages import reading
 from tma_transpose.pytorch.fusing.miniatures import layout_of
@@ -110,6 +111,21 @@ def _channel_shuffle(x: Tensor, groups: int) -> Tensor:
     return new
 
 
+def _glu(x: Tensor, dim: int = -1) -> Tensor:
+    if x.shape[dim] % 2 or not x.is_floating_point():
+        raise RuntimeError("glu halves an axis of even size, of a floating-point tensor")
+    value, gate = x.chunk(2, dim)
+    return value * gate.sigmoid()
+
+
+def _put(x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Tensor:
+    """`x[mask] = number`. The mask spans the leading axes."""
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is None or mask.dtype != torch.bool or mask.shape != x.shape[: mask.dim()] or value.dim() or accumulate:
+        raise Unsupported("it writes by indices, and a kernel can only put one number where a mask says")
+    return x.masked_fill_(mask[(..., *[None] * (x.dim() - mask.dim()))], value)
+
+
 def _scattering(view: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """The gradient of a view."""
 
@@ -140,6 +156,8 @@ MOVES: dict[str, Callable[..., Tensor]] = {
     "pixel_unshuffle": _pixel_unshuffle,
     "channel_shuffle": _channel_shuffle,
     "fill_": lambda x, value: x.copy_(value if isinstance(value, Tensor) else x.new_full((), value)),
+    "index_put_": _put,
+    "glu": _glu,
     "zero_": lambda x: x.fill_(0),
     "slice_backward": _scattering(torch.ops.aten.slice),
     "select_backward": _scattering(torch.select),
