@@ -1,6 +1,7 @@
 """`schedule`: a FusionDefinition on our kernel, for whatever inputs it is called with."""
 
 from collections.abc import Iterable, Sequence
+from copy import copy
 from dataclasses import replace
 from functools import lru_cache
 from numbers import Number
@@ -43,7 +44,7 @@ class ScheduledFusion:
         arguments, key = self._read(inputs)
         call = self._calls(key, options)
         if isinstance(call, Exception):
-            raise type(call)(*call.args)
+            raise copy(call)
         return call, arguments
 
     def analyze(self, inputs: Iterable[Any]) -> tuple[Analysis, list[Any]]:
@@ -78,7 +79,7 @@ class ScheduledFusion:
         try:
             return Call(analyze_fusion(self._graph, _described(key)), self._device(key), self._params, renderer)
         except (Unsupported, KernelFault) as refusal:
-            return type(refusal)(*refusal.args)  # without the traceback, which holds the caller's tensors
+            return copy(refusal)  # without the traceback, which holds the caller's tensors
 
     def _device(self, key: tuple[Any, ...]) -> torch.device:
         tensors = [(d.is_cpu, item[3]) for d, item in zip(self._graph.inputs, key, strict=True) if d.is_tensor]

@@ -117,13 +117,13 @@ class Differentiable:
             self._recorder.recording(),
         ):
             found = torch.autograd.grad(outputs, leaves, given, retain_graph=True, allow_unused=True) if given else ()
-            results: list[StandIn] = []
+            results: dict[StandIn, int] = {}
             places = {
                 position: _add_gradient(results, x, gradient)
                 for (position, x), gradient in zip(self._leaves.items(), found, strict=False)
                 if gradient is not None
             }
-        return Execution(results, self._prepare), list(map(places.get, range(self._count)))
+        return Execution(list(results), self._prepare), list(map(places.get, range(self._count)))
 
 
 def _described(tensors: Sequence[Tensor | None]) -> tuple[Description | None, ...]:
@@ -134,7 +134,7 @@ def _in_layout(like: Tensor, x: Tensor) -> Tensor:
     return x.new_empty_strided(like.shape, like.stride()).copy_(x)
 
 
-def _add_gradient(results: list[StandIn], x: Tensor, gradient: Any) -> int:
+def _add_gradient(results: dict[StandIn, int], x: Tensor, gradient: Any) -> int:
     """Gives its place. It gets x's layout, or autograd would transpose it once more, on its way into `.grad`.
 
     Autograd takes a tensor that nobody else holds for `.grad`, and adds to it in place. So two gradients, or one and an
@@ -148,9 +148,7 @@ def _add_gradient(results: list[StandIn], x: Tensor, gradient: Any) -> int:
     )
     if shares_memory or gradient.is_conj() or not (is_alike and is_whole):
         gradient = new.copy_(gradient)
-    if not any(other is gradient for other in results):
-        results.append(gradient)
-    return next(place for place, other in enumerate(results) if other is gradient)
+    return results.setdefault(gradient, len(results))
 
 
 class FusedFunction(torch.autograd.Function):

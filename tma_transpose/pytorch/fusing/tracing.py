@@ -150,8 +150,8 @@ class Trace(TorchFunctionMode):
     def _take_step(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         state, before = current_state(), self.step
         key = function, state, self._key(args), self._key(tuple(kwargs.items())) if kwargs else None
-        step = before.following.get(key)
-        if step is None or (self._recording and type(step) is Step):
+        step = None if self._recording else before.following.get(key)
+        if step is None:
             arguments = tree_map_only(Tensor, lambda x: Reference(self._key(x)), (args, kwargs))
             step = before.following[key] = self._record((function, state, arguments))
             self.branch = self.branch or (before, key)
@@ -255,10 +255,9 @@ class Trace(TorchFunctionMode):
 
 def _leads_to_a_real_tensor(node: Any) -> bool:
     """A custom function may give a gradient to an argument that its forward pass never reads."""
-    sources = [earlier for earlier, _ in node.next_functions if earlier is not None]
-    if isinstance(node, torch.autograd.function.FunctionCtx):
-        return any(map(_leads_to_a_real_tensor, sources))
-    return type(getattr(node, "variable", None)) is not Handle
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return type(getattr(node, "variable", None)) is not Handle
+    return any(_leads_to_a_real_tensor(earlier) for earlier, _ in node.next_functions if earlier is not None)
 
 
 def _caller(function: Any) -> str:
