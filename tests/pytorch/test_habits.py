@@ -194,6 +194,11 @@ def test_the_users_own_error_is_eagers(strict, device):
         tt.fuse(lambda x: x + x.T, strict=strict)(torch.randn(48, 64, device=device))
 
 
+def test_out_is_refused_for_its_write():
+    reason = tt.explain(lambda x: tt.transpose(x, out=x.new_empty(8, 4)), [torch.ones(4, 8)]).reason
+    assert "it writes with `permute_out" in reason
+
+
 def test_strict_gives_a_gpus_verdict_on_a_cpu(fresh_frontends):
     x = torch.randn(48, 64)
     with pytest.raises(tt.Unsupported, match="`sum`"):

@@ -50,6 +50,7 @@ QUERIES = {
     *(getattr(Tensor, name).__get__ for name in f"{PROPERTIES} {DEVICES}".split()),
     *(getattr(Tensor, name) for name in f"{METHODS} {BOTH_WAYS}".split()),
     *(getattr(torch, name) for name in f"numel result_type promote_types can_cast device {BOTH_WAYS}".split()),
+    is_zero,
     set_grad_enabled,
 }
 REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
