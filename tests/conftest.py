@@ -8,7 +8,7 @@ import tma_transpose as tt
 from tma_transpose.nvfuser.stack import why_no_nvfuser
 from tma_transpose.planning.gpu import H100
 from tma_transpose.pytorch import cast, permute, portable, quantize
-from tma_transpose.runtime import launch
+from tma_transpose.runtime import launch, shape_classes
 from tma_transpose.runtime.launch import Launcher
 
 pytest.register_assert_rewrite("support", "cases", "functions", "quantizing")
@@ -50,7 +50,8 @@ def pytest_runtest_teardown():
 
 @pytest.fixture
 def fresh_frontends():
-    caches = (permute._planned, cast._planned, quantize._planned, portable.has_kernels, portable.warn_once)
+    plans = permute._planned, cast._planned, quantize._planned, shape_classes.filed_classes
+    caches = *plans, portable.has_kernels, portable.warn_once
     for cached in caches:
         cached.cache_clear()
     yield
@@ -83,8 +84,8 @@ class Launches(list):
 
 
 @pytest.fixture
-def launches(monkeypatch):
-    """The plan of every launch of our kernels. A test that passes through a fallback finds it empty."""
+def launches(monkeypatch, fresh_frontends):
+    """The plan of every launch of our kernels, which is of the first shape in its class. A fallback leaves none."""
     plans = Launches()
 
     def spy_on(launcher):

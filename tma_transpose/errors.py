@@ -29,7 +29,7 @@ class KernelFault(RuntimeError):
     """A fault of this package: its own plan is not valid, or did not render or compile."""
 
     @classmethod
-    def to_report(cls, cause: Exception, facts: str) -> "KernelFault":
+    def to_report(cls, cause: Exception | str, facts: str) -> "KernelFault":
         return cls(f"{cause}\nThis is a fault of tma_transpose. Please report it with: {facts}")
 
 

@@ -1,5 +1,7 @@
 """Problem -> TransposeParams -> a validated Plan."""
 
+from dataclasses import replace
+
 from tma_transpose.errors import KernelFault, Unsupported, ValidationError
 from tma_transpose.heuristics import choose_params
 from tma_transpose.ir.dtypes import ITEMSIZES
@@ -18,16 +20,35 @@ MAX_PARAMETER_BYTES = 32764
 
 def make_plan(problem: Problem, gpu: Gpu, params: TransposeParams | None = None) -> Plan:
     require_tma(gpu)
-    is_own_choice, params = params in (None, TransposeParams()), choose_params(problem, gpu, params)
-    plan = {"runs": plan_runs, "blocks": plan_blocks}.get(str(params.method), plan_tiles)(problem, params, gpu)
-    if (needed := _parameter_bytes(plan)) > MAX_PARAMETER_BYTES:
-        raise Unsupported(f"its kernel parameters take {needed} bytes, and the limit is {MAX_PARAMETER_BYTES}")
+    is_own_choice, plan = params in (None, TransposeParams()), _laid_out(problem, gpu, params)
     try:
         validate(plan)
     except ValidationError as fault:
         if is_own_choice:
             raise KernelFault.to_report(fault, f"{gpu.name}, {problem}") from fault
         raise
+    return plan
+
+
+def plan_like(problem: Problem, model: Plan) -> Plan:
+    """Makes the heuristics' plan `model` again, from its own problem in symbols, and validates it.
+
+    The run kernel's tile is kept, since pricing the candidates takes thousands of steps.
+    """
+    tile = TransposeParams(tile_size1=model.params.tile_size1, tile_size2=model.params.tile_size2)
+    plan = _laid_out(problem, model.gpu, tile if model.params.method == "runs" else None)
+    if [(one.params, one.kernel) for one in plan.passes] != [(one.params, one.kernel) for one in model.passes]:
+        raise KernelFault.to_report("one shape has two plans", f"{model.gpu.name}, {problem}")
+    *earlier, last = (replace(one, kernel=same.kernel) for one, same in zip(plan.passes, model.passes, strict=True))
+    validate(plan := replace(last, earlier=tuple(earlier)))
+    return plan
+
+
+def _laid_out(problem: Problem, gpu: Gpu, given: TransposeParams | None) -> Plan:
+    params = choose_params(problem, gpu, given)
+    plan = {"runs": plan_runs, "blocks": plan_blocks}.get(str(params.method), plan_tiles)(problem, params, gpu)
+    if (needed := _parameter_bytes(plan)) > MAX_PARAMETER_BYTES:
+        raise Unsupported(f"its kernel parameters take {needed} bytes, and the limit is {MAX_PARAMETER_BYTES}")
     return plan
 
 

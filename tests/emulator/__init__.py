@@ -64,22 +64,22 @@ class EmulatedLauncher:
     def __init__(self, plan, device=None, renderer=OWN_RENDERER, edit=None):
         self.plan = plan
         self._library, self.name, parameters = build(plan.kernel, plan.gpu, renderer, edit)
-        self._arguments = Arguments(plan, parameters)
+        self.arguments = Arguments(plan, parameters)
 
-    def __call__(self, addresses, inputs=()):
-        plan, problem = self.plan, self.plan.problem
-        self._arguments.fill(addresses, inputs)
-        addresses = [address + operand.offset for operand, address in zip(problem.operands, addresses, strict=True)]
-        for place, operand, m in self._arguments.tensor_maps:
-            encoded = TensorMap(addresses[operand], m.strides, m.sizes, m.box, len(m.sizes), m.itemsize, m.swizzle)
-            ctypes.memmove(place, ctypes.byref(encoded), ctypes.sizeof(encoded))
+    def __call__(self, addresses, inputs=(), geometry=None):
+        arguments, config = self.arguments, self.arguments.config
+        offsets, spans, _ = geometry = geometry or arguments.planned
+        arguments.reshape(geometry)
+        arguments.fill(addresses, inputs)
+        for encoder in arguments.encoders:
+            m = encoder.tensor_map
+            sizes, strides = tuple(encoder.sizes), (1, *(pitch // m.itemsize for pitch in encoder.pitches))
+            encoded = TensorMap(encoder.address, strides, sizes, m.box, len(m.box), m.itemsize, m.swizzle)
+            ctypes.memmove(encoder.place, ctypes.byref(encoded), ctypes.sizeof(encoded))
         ranges = (ctypes.c_void_p * (2 * len(addresses)))()
-        for place, (operand, address) in enumerate(zip(problem.operands, addresses, strict=True)):
-            ranges[2 * place : 2 * place + 2] = (
-                address,
-                address + problem.span_of(operand) * operand.itemsize,
-            )
-        pointers = map(ctypes.addressof, (ranges, self._arguments.table))
-        launch = Launch(plan.grid, plan.kernel.threads, plan.shared_bytes, len(addresses), *pointers)
+        for place, (address, offset, span) in enumerate(zip(addresses, offsets, spans, strict=True)):
+            ranges[2 * place : 2 * place + 2] = address + offset, address + offset + span
+        pointers = map(ctypes.addressof, (ranges, arguments.table))
+        launch = Launch(config.grid, config.block[0], config.shared_bytes, len(addresses), *pointers)
         if faults := self._library.emulate(ctypes.byref(launch)):
-            raise EmulatorFault([name for bit, name in enumerate(FAULTS) if faults >> bit & 1], plan.params)
+            raise EmulatorFault([name for bit, name in enumerate(FAULTS) if faults >> bit & 1], self.plan.params)

@@ -21,7 +21,8 @@ def guarded_results(monkeypatch):
     real = Call.__call__
 
     def call(self, inputs):
-        guards = [Guarded(sizes, dtype, self.device, strides) for sizes, strides, dtype in self.layouts]
+        results = zip(self.layouts, self.dtypes, strict=True)
+        guards = [Guarded(sizes, dtype, self.device, strides) for (sizes, strides), dtype in results]
         unused = iter(guards)
         with monkeypatch.context() as patch:
             patch.setattr(torch, "empty_strided", lambda *_, **__: next(unused).tensor)

@@ -11,7 +11,7 @@ from support import T, assert_identical, plan_of, summed
 
 import tma_transpose as tt
 from tma_transpose.pytorch import fuse, permute
-from tma_transpose.runtime import driver, nvrtc
+from tma_transpose.runtime import driver, nvrtc, shape_classes
 from tma_transpose.runtime.binaries import binary_of
 
 uncached_binary_of = binary_of.__wrapped__
@@ -138,7 +138,7 @@ def test_a_captured_graph_survives_the_eviction_of_its_plan(adding, launches):
     assert len(launches) == 2
     launches.clear()
     adding.forget()
-    for cached in (permute._planned, binary_of):
+    for cached in (permute._planned, shape_classes.filed_classes, binary_of):
         cached.cache_clear()
     gc.collect()
     x.normal_()

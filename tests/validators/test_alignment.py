@@ -100,7 +100,7 @@ def test_the_driver_refuses_the_same_maps():
             element_strides=tuple(mostly([1, 1, 1, 2, 8], [0, 9]) for _ in range(rank)),
         )
         try:
-            driver.encode_tensor_map(ctypes.c_void_p(place.data_ptr()), candidate)
+            driver.MapEncoder(ctypes.c_void_p(place.data_ptr()), ctypes.c_void_p(candidate.address), candidate)()
             verdicts.append(True)
         except CudaError:
             verdicts.append(False)

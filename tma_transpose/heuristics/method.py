@@ -1,11 +1,12 @@
 """Chooses among the three kernels, and which side of a TMA kernel transposes."""
 
-from math import gcd, prod
+from math import prod
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.heuristics.memory import is_small
 from tma_transpose.heuristics.runs import has_a_fitting_tile
 from tma_transpose.ir.problem import Problem
+from tma_transpose.ir.symbols import gcd
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Gpu
 from tma_transpose.planning.params import Method, TransposeParams
 from tma_transpose.planning.sides import (

@@ -58,7 +58,7 @@ def choose_runs(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transpos
         return params  # the plan says why
     sides = zip((params.tile_size1, params.tile_size2), leaders(problem)[::-1], strict=True)
     wanted = product(*([given] if given else [run // side.itemsize for run in RUN_BYTES] for given, side in sides))
-    candidates = {tile_extents(problem, *runs): runs for runs in wanted}
+    candidates = {tuple(map(int, tile_extents(problem, *runs))): runs for runs in wanted}
     kernel = _least_wasteful(problem, gpu, list(candidates))
     tile, vectors = kernel.tile, kernel.most_vectors
     # Four vectors spread a thread's index arithmetic well, but leave a small tile too few threads to hide its gather.
@@ -95,7 +95,9 @@ def _staged_bytes(problem: Problem, tile: tuple[int, ...]) -> int:
 
 def _least_wasteful(problem: Problem, gpu: Gpu, tiles: list[tuple[int, ...]]) -> RunKernel:
     fitting = [tile for tile in tiles if _staged_bytes(problem, tile) <= MAX_TILE_BYTES]
-    kernels = (lay_out(problem, tile, SECTOR_BYTES) for tile in fitting or [min(tiles, key=prod)])
+    kernels = [lay_out(problem, tile, SECTOR_BYTES) for tile in fitting or [min(tiles, key=prod)]]
+    if len(kernels) == 1:
+        return kernels[0]
     ranked = sorted(((_waste(problem, gpu, kernel), kernel) for kernel in kernels), key=itemgetter(0))
     best, least = ranked[0][1], inf
     for waste, kernel in ranked:

@@ -4,11 +4,12 @@ The figures are shares of copy speed on an H100, from the sweeps that docs/perfo
 """
 
 from dataclasses import dataclass
-from math import gcd, prod
+from math import prod
 
 from tma_transpose.heuristics.memory import MAX_CHEAP_COST, is_small, load_policy, resident_blocks
 from tma_transpose.ir.integers import ceil_power_of_two, floor_power_of_two, round_up
 from tma_transpose.ir.problem import Operand, Problem
+from tma_transpose.ir.symbols import gcd
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.sides import is_crossing, is_transpose, map_axes, moves_by_tma

@@ -1,8 +1,8 @@
 """Builds a Problem from tensor expressions, by pushing every move down to the loads beneath it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from math import gcd, prod
+from dataclasses import dataclass, field, replace
+from math import prod
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir import views
@@ -22,6 +22,7 @@ from tma_transpose.ir.problem import (
     dense_strides,
 )
 from tma_transpose.ir.stages import Chain, Digit, Stage, joined, reading, steps_of
+from tma_transpose.ir.symbols import gcd
 from tma_transpose.ir.views import Walk
 
 # A later slice may drop some loads, so a value on the way may have more than a kernel takes. Joins of joins multiply
@@ -48,7 +49,8 @@ class Value:
 @dataclass(frozen=True)
 class _Node:
     step: Step
-    chain: Chain = ()  # of a load: from the row-major order of the value's elements, to its tensor's memory
+    # Of a load: from the row-major order of the value's elements, to its tensor's memory. A hash would fix symbols.
+    chain: Chain = field(default=(), hash=False)
     alignment: int = 0  # of its tensor
     scalar: Scalar | None = None
 
@@ -133,7 +135,7 @@ class Expressions:
         for value in measured:
             size = self.apply("abs", [self.cast(value, "float32")], "float32", value.shape)
             outputs = [*outputs, (size, TensorInfo(value.shape, (0,) * len(value.shape), "float32", 4))]
-        if len({prod(value.shape) for value, _ in outputs}) > 1:
+        if any(prod(value.shape) != prod(outputs[0][0].shape) for value, _ in outputs):
             raise Unsupported("its outputs differ in size, so one loop cannot write them all")
         stores = []
         for value, tensor in outputs:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import gcd, prod
+from math import prod
 from typing import Literal
 
 from tma_transpose.ir.dtypes import CARRIERS, ITEMSIZES
@@ -10,6 +10,7 @@ from tma_transpose.ir.integers import ceil_div
 from tma_transpose.ir.operations import OPERATIONS
 from tma_transpose.ir.recipes import Recipe
 from tma_transpose.ir.stages import Chain, Digit, Stage, run_step, steps_of
+from tma_transpose.ir.symbols import gcd
 
 MAX_ALIGNMENT = 16  # bytes; no access asks for more
 MAX_OPERANDS = 128  # with a tensor map each, their parameters stay inside the 32,764 bytes that a kernel may take

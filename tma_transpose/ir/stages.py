@@ -7,8 +7,9 @@ a concatenation are stages. Neighbouring stages join wherever the result is stil
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import gcd
 from typing import NamedTuple
+
+from tma_transpose.ir.symbols import gcd
 
 
 class Digit(NamedTuple):
@@ -17,6 +18,13 @@ class Digit(NamedTuple):
     size: int
     weight: int  # its stride in the first
     stride: int  # in the second; it may be negative
+
+
+class Reach(NamedTuple):
+    """A `range` would take no symbols."""
+
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
@@ -29,7 +37,7 @@ class Stage:
     is_partial: bool = False  # some positions have a digit past its size. They lie outside, and lead nowhere.
 
     @property
-    def reach(self) -> range:
+    def reach(self) -> Reach:
         """The positions that it leads to."""
         return _reach(self.start, ((digit.size, digit.stride) for digit in self.digits))
 
@@ -124,9 +132,9 @@ def _cut(digit: Digit, found: int, weight: int) -> Iterator[tuple[Digit, int]]:
     yield digit, found
 
 
-def _reach(start: int, factors: Iterable[tuple[int, int]]) -> range:
+def _reach(start: int, factors: Iterable[tuple[int, int]]) -> Reach:
     ends = [(size - 1) * stride for size, stride in factors]
-    return range(start + sum(min(end, 0) for end in ends), start + sum(max(end, 0) for end in ends) + 1)
+    return Reach(start + sum(min(end, 0) for end in ends), start + sum(max(end, 0) for end in ends) + 1)
 
 
 def _row_major(sizes: Sequence[int]) -> list[int]:

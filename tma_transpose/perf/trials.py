@@ -54,7 +54,7 @@ class Trials:
             ]
             self._sets.append((inputs, outputs))
         self._copies = copy_replays(problem.moved_bytes)
-        launcher = Call(analysis, self._device, renderer=renderer).launcher
+        launcher = Call(analysis, self._device, renderer=renderer).launch
         self._poison()
         self.expected = [output.clone() for output in self._launch(launcher, *self._sets[0])]
 

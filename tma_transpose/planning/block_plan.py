@@ -1,12 +1,13 @@
 """Turns a problem with a recipe into the plan of its passes."""
 
 from dataclasses import replace
-from math import gcd, prod
+from math import prod
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.integers import ceil_div, round_up
 from tma_transpose.ir.problem import Operand, Problem, Role, Scalar
 from tma_transpose.ir.recipes import WHOLE, Recipe
+from tma_transpose.ir.symbols import gcd
 from tma_transpose.planning.block_kernel import SIDE, SUB, THREADS, BlockKernel, Job, Side
 from tma_transpose.planning.gpu import MAX_GRID, Gpu
 from tma_transpose.planning.params import TransposeParams

@@ -1,11 +1,12 @@
 """Turns complete parameters into the plan of a run kernel, or says which of them are illegal."""
 
 from dataclasses import replace
-from math import gcd, prod
+from math import prod
 
 from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.ir.integers import ceil_div, ceil_power_of_two, round_up
 from tma_transpose.ir.problem import Operand, Problem
+from tma_transpose.ir.symbols import gcd
 from tma_transpose.planning.gpu import MAX_GRID, MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan

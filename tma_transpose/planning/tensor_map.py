@@ -27,6 +27,11 @@ class TensorMap:
     is_store: bool = False
     element_strides: tuple[int, ...] = ()  # all 1 unless given
 
+    @property
+    def extents(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Its sizes, and its pitches in bytes, as the driver takes them."""
+        return self.sizes, tuple(stride * self.itemsize for stride in self.strides[1:])
+
 
 def map_of(
     operand: Operand, sizes: Sequence[int], axes: Sequence[int], box: Sequence[int], swizzle: int = 0

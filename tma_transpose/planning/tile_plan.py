@@ -1,11 +1,12 @@
 """Turns complete parameters into the plan of a tile kernel, or says which of them are illegal."""
 
 from dataclasses import replace
-from math import gcd, prod
+from math import prod
 
 from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.ir.integers import ceil_div, is_power_of_two
 from tma_transpose.ir.problem import Operand, Problem
+from tma_transpose.ir.symbols import gcd
 from tma_transpose.planning.gpu import LINE_BYTES, MAX_GRID, MAX_THREADS_PER_BLOCK, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan

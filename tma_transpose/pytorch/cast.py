@@ -184,16 +184,19 @@ def _planned(
     source: Signature,
     dtype: torch.dtype,
     scale: Signature | None,
-    targets: tuple[Signature, ...] = (),
+    targets: tuple[Signature | None, Signature | None] = (None, None),
     has_amax: bool = False,
 ) -> Call | None:
-    if 0 in source[0]:
-        return None
-    return call_or_none(source[3], lambda: Call(_analyze(source, dtype, scale, targets, has_amax), source[3]))
+    return call_or_none(_analyze, (source, scale, *targets), dtype, has_amax)
 
 
 def _analyze(
-    source: Signature, dtype: torch.dtype, scale: Signature | None, targets: Sequence[Signature], has_amax: bool
+    source: Signature,
+    scale: Signature | None,
+    out: Signature | None,
+    out_t: Signature | None,
+    dtype: torch.dtype,
+    has_amax: bool,
 ) -> Analysis:
     """The call's inputs are x, the scale, the two targets and the amax."""
     shape, working, expressions = tuple(source[0]), dtype_name(_working_dtype(source[2])), Expressions()
@@ -208,7 +211,7 @@ def _analyze(
         product = expressions.apply("clamp", [product, *limits], working, shape)
     cast = expressions.cast(product, dtype_name(dtype))
     values = cast, expressions.permute(cast, (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
-    results = [Result(info_of(target), overwrites=place) for place, target in enumerate(targets, 2)] or [
+    results = [Result(info_of(target), overwrites=place) for place, target in enumerate((out, out_t), 2) if target] or [
         Result(TensorInfo(value.shape, dense_strides(value.shape), dtype_name(dtype))) for value in values
     ]
     stores = [(value, result.tensor) for value, result in zip(values, results, strict=True)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, strided
 from torch.compiler import is_compiling
 
-from tma_transpose.ir.analysis import Result, analyze_permute
+from tma_transpose.ir.analysis import Analysis, Result, analyze_permute
 from tma_transpose.ir.expressions import TensorInfo
 from tma_transpose.ir.problem import overlaps_itself
 from tma_transpose.planning.gpu import VECTOR_BYTES
@@ -81,12 +81,12 @@ def _copy(x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:
     address = x.data_ptr()  # `signature` is spelt out, to keep the host time under an eager call's
     if (call := _planned((x.shape, x.stride(), x.dtype, x.device, address & 15), dims, pad, None)) is None:
         return _copy_in_torch(new_output(x, _checked_dims(dims, x.dim()), pad), x.permute(dims))
-    sizes, strides, dtype = call.layouts[0]
+    sizes, strides = call.layouts[0]
     if x.is_cuda and call.device.index == current_device():
-        out: Tensor = empty_strided_cuda(sizes, strides, dtype)  # as torch.compile does, past the dispatcher
+        out: Tensor = empty_strided_cuda(sizes, strides, call.dtypes[0])  # as torch.compile does, past the dispatcher
     else:
         out = x.new_empty_strided(sizes, strides)
-    call.launcher((address, out.data_ptr()))
+    call.launch((address, out.data_ptr()))
     return out
 
 
@@ -99,14 +99,16 @@ def _copy_in_torch(out: Tensor, x: Tensor) -> Tensor:
 
 @lru_cache(REMEMBERED_SHAPES)
 def _planned(source: Signature, dims: tuple[int, ...], pad: bool, target: Signature | None) -> Call | None:
-    shape, _, dtype, device, _ = source
+    return call_or_none(_analyze, (source, target), dims, pad)
+
+
+def _analyze(source: Signature, target: Signature | None, dims: tuple[int, ...], pad: bool) -> Analysis:
+    shape, _, dtype, _, _ = source
     order = _checked_dims(dims, len(shape))
-    if 0 in shape:
-        return None
     sizes = tuple(shape[dim] for dim in order)
     new = TensorInfo(sizes, _output_strides(sizes, dtype.itemsize, pad), dtype_name(dtype))
     result = Result(new) if target is None else Result(info_of(target), overwrites=1)
-    return call_or_none(device, lambda: Call(analyze_permute(info_of(source), order, dtype.itemsize, result), device))
+    return analyze_permute(info_of(source), order, dtype.itemsize, result)
 
 
 def _output_strides(sizes: Sequence[int], itemsize: int, pad: bool) -> tuple[int, ...]:
@@ -115,7 +117,8 @@ def _output_strides(sizes: Sequence[int], itemsize: int, pad: bool) -> tuple[int
     strides, stride = [], 1
     for size in reversed(sizes):
         strides.append(stride)
-        least = max(size, 1) if isinstance(size, int) else torch.sym_max(size, 1)  # dynamo refuses that on ints
+        # Dynamo refuses sym_max on ints.
+        least = torch.sym_max(size, 1) if isinstance(size, torch.SymInt) else max(size, 1)
         stride *= (least + unit - 1) // unit * unit
         unit = 1
     return tuple(reversed(strides))

@@ -3,7 +3,7 @@
 import logging
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Hashable
 from functools import cache
 
 import torch
@@ -11,6 +11,7 @@ import torch
 from tma_transpose.errors import FaultWarning, KernelFault, SetupError, Unsupported
 from tma_transpose.runtime import launch, nvrtc
 from tma_transpose.runtime.call import Call
+from tma_transpose.runtime.shape_classes import Analyze, Tensors, call_for
 from tma_transpose.runtime.signature import PLAIN_TYPES, is_lazy
 from tma_transpose.runtime.torch_private import is_observed
 
@@ -28,9 +29,12 @@ def has_kernels(device: torch.device) -> bool:
     return True
 
 
-def call_or_none(device: torch.device, build: Callable[[], Call]) -> Call | None:
+def call_or_none(analyze: Analyze, tensors: Tensors, *settings: Hashable) -> Call | None:
+    """As `call_for`, or None where PyTorch is to run it."""
+    assert tensors[0] is not None
+    shape, _, _, device, _ = tensors[0]
     try:
-        return build() if has_kernels(device) else None
+        return call_for(analyze, tensors, *settings) if has_kernels(device) and 0 not in shape else None
     except (Unsupported, SetupError, KernelFault) as refusal:
         _report(refusal)
         return None

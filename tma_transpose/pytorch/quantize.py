@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tma_transpose.ir.analysis import Analysis
 from tma_transpose.ir.expressions import Expressions
 from tma_transpose.ir.quantization import analyze_quantize
 from tma_transpose.ir.recipes import Recipe
@@ -117,13 +118,13 @@ def _run(x: Tensor, recipe: Recipe, floor: float, offsets: Tensor | None, maxima
 
 @lru_cache(REMEMBERED_SHAPES)
 def _planned(source: Signature, recipe: Recipe, offsets: Signature | None) -> Call | None:
-    def build() -> Call:
-        expressions, groups = Expressions(), None if offsets is None else (2, info_of(offsets))
-        maxima = range(3, 3 + len(recipe.measured_layouts))
-        analysis = analyze_quantize(expressions, expressions.load(0, info_of(source)), recipe, 1, groups, maxima)
-        return Call(analysis, source[3])
+    return call_or_none(_analyze, (source, offsets), recipe)
 
-    return None if 0 in source[0] else call_or_none(source[3], build)
+
+def _analyze(source: Signature, offsets: Signature | None, recipe: Recipe) -> Analysis:
+    expressions, groups = Expressions(), None if offsets is None else (2, info_of(offsets))
+    maxima = range(3, 3 + len(recipe.measured_layouts))
+    return analyze_quantize(expressions, expressions.load(0, info_of(source)), recipe, 1, groups, maxima)
 
 
 @torch.library.custom_op("tma_transpose::quantize", mutates_args=())

@@ -1,4 +1,4 @@
-"""A kernel's arguments, packed once for a plan. A call changes only addresses and scalars."""
+"""A kernel's arguments, laid out once. A shape changes only their geometry, and a call addresses and scalars."""
 
 import ctypes
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from tma_transpose.ir.integers import ceil_div, round_up
 from tma_transpose.ir.stages import Stage
 from tma_transpose.kernels.source import Parameter
 from tma_transpose.planning.plan import Plan
-from tma_transpose.planning.tensor_map import TensorMap
+from tma_transpose.runtime.driver import LaunchConfig, MapEncoder
 
 TENSOR_MAP_BYTES = 128
 SCALAR_TYPES: dict[str, Any] = {
@@ -20,42 +20,70 @@ SCALAR_TYPES: dict[str, Any] = {
     "float32": ctypes.c_float,
     "float64": ctypes.c_double,
 }
+Numbers = tuple[int, ...]
+# All that a launch takes from a shape: each operand's offset and its span, in bytes, and the numbers of each field.
+Geometry = tuple[Numbers, Numbers, tuple[Numbers, ...]]
 
 
 class Arguments:
-    """`table` points at each parameter, as cuLaunchKernel wants. The caller encodes the tensor maps."""
+    """`table` points at each parameter, as cuLaunchKernel wants. The caller runs the encoders."""
 
     def __init__(self, plan: Plan, parameters: Sequence[Parameter]) -> None:
-        problem, index = plan.problem, ctypes.c_int64 if plan.kernel.wide_indices else ctypes.c_int32
-        staged = [[number for stage in operand.stages for number in _numbers(stage)] for operand in problem.operands]
-        longest = 8 + ctypes.sizeof(index) * (2 * len(problem.sizes) + max(map(len, staged)))
-        slot = round_up(max(longest, TENSOR_MAP_BYTES), TENSOR_MAP_BYTES)
+        self._parameters = parameters
+        self._offsets, _, fields = self.planned = self.geometry_of(plan)
+        index = ctypes.c_int64 if plan.kernel.wide_indices else ctypes.c_int32
+        slot = round_up(8 + ctypes.sizeof(index) * max(map(len, fields)), TENSOR_MAP_BYTES)
         self._memory = ctypes.create_string_buffer(slot * len(parameters) + TENSOR_MAP_BYTES)
         start = round_up(ctypes.addressof(self._memory), TENSOR_MAP_BYTES)
         places = range(start, start + slot * len(parameters), slot)
         self.table = (ctypes.c_void_p * len(places))(*places)
-        self.pointers: list[tuple[ctypes.c_void_p, int, int]] = []  # with the operand and its offset
-        self.tensor_maps: list[tuple[ctypes.c_void_p, int, TensorMap]] = []
+        self.config = LaunchConfig(plan.grid, (plan.kernel.threads, 1, 1), plan.shared_bytes)
+        self.encoders: list[MapEncoder] = []
+        self._fields: list[Any] = [self.config.grid]
         self._scalars: list[tuple[int, int, str]] = []
-        for place, parameter in zip(places, parameters, strict=True):
+        placed = list(zip(places, parameters, strict=True))
+        pointers = {one.index: ctypes.c_void_p.from_address(place) for place, one in placed if one.kind == "tensor"}
+        self._pointers = list(pointers.items())
+        for place, parameter in placed:
             if parameter.kind == "tensor":
-                operand = problem.operands[parameter.index]
-                strides = (operand.strides[axis] for axis in parameter.stride_order)
-                numbers = [*problem.sizes_of(operand), *strides, *staged[parameter.index]]
-                (index * len(numbers)).from_address(place + 8)[:] = numbers
-                self.pointers.append((ctypes.c_void_p.from_address(place), parameter.index, operand.offset))
+                self._fields.append((index * len(fields[len(self._fields)])).from_address(place + 8))
             elif parameter.kind == "tensor_map":
                 tensor_map = plan.tensor_maps[parameter.index]
                 assert tensor_map is not None
-                self.tensor_maps.append((ctypes.c_void_p(place), parameter.index, tensor_map))
-            elif (scalar := problem.scalars[parameter.index]).position is None:
-                _write_scalar(place, scalar.dtype, scalar.value)
+                encoder = MapEncoder(ctypes.c_void_p(place), pointers[parameter.index], tensor_map)
+                self.encoders.append(encoder)
+                self._fields += (encoder.sizes, encoder.pitches)
+            elif (scalar := plan.problem.scalars[parameter.index]).position is None:
+                self._fields.append((SCALAR_TYPES[scalar.dtype] * 1).from_address(place))
             else:
                 self._scalars.append((place, scalar.position, scalar.dtype))
 
+    def geometry_of(self, plan: Plan) -> Geometry:
+        """Of any plan with the same kernel."""
+        problem, fields = plan.problem, list[Numbers]([plan.grid])
+        for parameter in self._parameters:
+            if parameter.kind == "tensor":
+                operand = problem.operands[parameter.index]
+                strides = (operand.strides[axis] for axis in parameter.stride_order)
+                staged = (number for stage in operand.stages for number in _numbers(stage))
+                fields.append((*problem.sizes_of(operand), *strides, *staged))
+            elif parameter.kind == "tensor_map":
+                tensor_map = plan.tensor_maps[parameter.index]
+                assert tensor_map is not None
+                fields += tensor_map.extents
+            elif (scalar := problem.scalars[parameter.index]).position is None:
+                fields.append((scalar.value,))
+        spans = tuple(problem.span_of(operand) * operand.itemsize for operand in problem.operands)
+        return tuple(operand.offset for operand in problem.operands), spans, tuple(fields)
+
+    def reshape(self, geometry: Geometry) -> None:
+        self._offsets, _, fields = geometry
+        for field, numbers in zip(self._fields, fields, strict=True):
+            field[:] = numbers
+
     def fill(self, addresses: Sequence[int], inputs: Sequence[Any]) -> None:
-        for pointer, operand, offset in self.pointers:
-            pointer.value = addresses[operand] + offset
+        for operand, pointer in self._pointers:
+            pointer.value = addresses[operand] + self._offsets[operand]
         for place, position, dtype in self._scalars:
             _write_scalar(place, dtype, inputs[position])
 

@@ -6,12 +6,18 @@ from typing import Any
 import torch
 
 from tma_transpose.ir.analysis import Analysis
-from tma_transpose.ir.problem import NO_TENSOR
+from tma_transpose.ir.problem import NO_TENSOR, Operand
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.params import TransposeParams
+from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime import launch
+from tma_transpose.runtime.arguments import Geometry, Numbers
+
+# All that a call takes from a shape: each result's sizes and strides; each pass's geometry; and for each result that
+# overwrites an input, whether each load would read only the element that its thread writes, at the same address.
+Measures = tuple[tuple[tuple[Numbers, Numbers], ...], tuple[Geometry, ...], tuple[Numbers, ...]]
 
 
 class Call:
@@ -25,38 +31,60 @@ class Call:
         renderer: Renderer = OWN_RENDERER,
     ) -> None:
         self.plan = make_plan(analysis.problem, launch.gpu_of(device), params)
-        self.launcher = launch.launcher_of(self.plan, device, renderer)
         self.device = device
+        self._launchers = [launch.Launcher(one, device, renderer) for one in self.plan.passes]
         self._results = analysis.results
-        self.layouts = [(r.tensor.sizes, r.tensor.strides, getattr(torch, r.tensor.dtype)) for r in self._results]
+        self.dtypes = [getattr(torch, result.tensor.dtype) for result in self._results]
         self._sources = [operand.position for operand in self.plan.problem.inputs]
         self._is_in_place = any(result.overwrites is not None for result in self._results)
         self._returned = sum(result.is_returned for result in self._results)  # scratch comes last
+        self.layouts, self.geometries, self.in_step = self.measures_for(analysis, self.plan)
+
+    def measures_for(self, analysis: Analysis, plan: Plan) -> Measures:
+        """Of any analysis whose plan has the same kernels."""
+        passes = zip(self._launchers, plan.passes, strict=True)
+        stores = plan.problem.outputs if self._is_in_place else ()
+        return (
+            tuple((result.tensor.sizes, result.tensor.strides) for result in analysis.results),
+            tuple(launcher.arguments.geometry_of(one) for launcher, one in passes),
+            tuple(tuple(_is_in_step(load, store, plan) for load in plan.problem.inputs) for store in stores),
+        )
+
+    def resized(self, measures: Measures) -> "Call":
+        """For another shape. It shares the kernels, and keeps this shape's `plan`."""
+        other = object.__new__(Call)
+        other.__dict__ = self.__dict__.copy()
+        other.layouts, other.geometries, other.in_step = measures
+        return other
+
+    def launch(self, addresses: Sequence[int], inputs: Sequence[Any] = ()) -> None:
+        for place, launcher in enumerate(self._launchers):
+            launcher(addresses, inputs, self.geometries[place])
 
     def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         addresses = [0 if position == NO_TENSOR else inputs[position].data_ptr() for position in self._sources]
         if self._is_in_place:
             return self._run_in_place(inputs, addresses)
         outputs = []
-        for sizes, strides, dtype in self.layouts:
-            outputs.append(output := torch.empty_strided(sizes, strides, dtype=dtype, device=self.device))
+        for layout, dtype in zip(self.layouts, self.dtypes, strict=True):
+            outputs.append(output := torch.empty_strided(*layout, dtype=dtype, device=self.device))
             addresses.append(output.data_ptr())
-        self.launcher(addresses, inputs)
+        self.launch(addresses, inputs)
         return outputs[: self._returned]
 
     def _run_in_place(self, inputs: Sequence[Any], addresses: list[int]) -> list[torch.Tensor]:
         """An output that would overwrite what other blocks have yet to read goes through a scratch tensor."""
         targets = [None if result.overwrites is None else inputs[result.overwrites] for result in self._results]
         written = [
-            torch.empty_strided(sizes, strides, dtype=dtype, device=self.device)
-            if target is None or self._races(place, target.data_ptr(), addresses)
+            torch.empty_strided(*self.layouts[place], dtype=self.dtypes[place], device=self.device)
+            if target is None or self.races(place, target.data_ptr(), addresses)
             else target
-            for place, (target, (sizes, strides, dtype)) in enumerate(zip(targets, self.layouts, strict=True))
+            for place, target in enumerate(targets)
         ]
         for store, target, tensor in zip(self.plan.problem.outputs, targets, written, strict=True):
             if store.role == "amax" and target is not None and target is not tensor:
                 tensor.copy_(target)
-        self.launcher([*addresses, *(tensor.data_ptr() for tensor in written)], inputs)
+        self.launch([*addresses, *(tensor.data_ptr() for tensor in written)], inputs)
         outputs = []
         for result, target, tensor in zip(self._results, targets, written, strict=True):
             if target is not None and target is not tensor:
@@ -65,14 +93,18 @@ class Call:
                 outputs.append(tensor if target is None else target)
         return outputs
 
-    def _races(self, place: int, start: int, addresses: list[int]) -> bool:
-        problem = self.plan.problem
-        store = problem.outputs[place]
-        end = start + problem.span_of(store) * store.itemsize
-        reads_neighbours = store.role == "amax" or self.plan.params.method == "runs"
-        return any(
-            (address := base + load.offset) < end
-            and start < address + problem.span_of(load) * load.itemsize
-            and (reads_neighbours or (address, load.strides, load.itemsize) != (start, store.strides, store.itemsize))
-            for load, base in zip(problem.inputs, addresses, strict=True)
-        )
+    def races(self, place: int, start: int, addresses: Sequence[int]) -> bool:
+        """Whether a result, if written at `start`, could reach what the loads at `addresses` have yet to read."""
+        offsets, spans, _ = self.geometries[-1]
+        end = start + spans[len(addresses) + place]
+        for load, base in enumerate(addresses):
+            address = base + offsets[load]
+            is_harmless = address == start and self.in_step[place][load]
+            if address < end and start < address + spans[load] and not is_harmless:
+                return True
+        return False
+
+
+def _is_in_step(load: Operand, store: Operand, plan: Plan) -> bool:
+    reads_neighbours = store.role == "amax" or plan.params.method == "runs" or bool(load.stages)
+    return not reads_neighbours and (load.strides, load.itemsize) == (store.strides, store.itemsize)

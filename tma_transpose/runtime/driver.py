@@ -44,56 +44,77 @@ def call(function: str, *arguments: Any) -> None:
         raise failure(function, status)
 
 
+def _asked(function: str, kind: Any, *arguments: Any) -> Any:
+    call(function, ctypes.byref(answer := kind()), *arguments)
+    return answer
+
+
 @cache
 def primary_context(device: int) -> ctypes.c_void_p:
-    """The context that torch uses."""
-    handle, context = ctypes.c_int(), ctypes.c_void_p()
-    call("cuDeviceGet", ctypes.byref(handle), device)
-    call("cuDevicePrimaryCtxRetain", ctypes.byref(context), handle)
+    """The context that torch uses, unless the caller has made another one current."""
+    context: ctypes.c_void_p = _asked("cuDevicePrimaryCtxRetain", ctypes.c_void_p, _handle_of(device))
     return context
 
 
+def _handle_of(device: int) -> int:
+    return int(_asked("cuDeviceGet", ctypes.c_int, device).value)
+
+
 @contextlib.contextmanager
-def on_device(device: int) -> Iterator[None]:
+def in_primary_context(device: int) -> Iterator[None]:
     call("cuCtxPushCurrent_v2", primary_context(device))
     try:
         yield
     finally:
-        call("cuCtxPopCurrent_v2", ctypes.byref(ctypes.c_void_p()))
+        _asked("cuCtxPopCurrent_v2", ctypes.c_void_p)
+
+
+def in_callers_context(device: int) -> contextlib.AbstractContextManager[None]:
+    """The current one if it is this device's. A green context has a default stream of its own, which must be ours."""
+    is_set = _asked("cuCtxGetCurrent", ctypes.c_void_p).value
+    is_devices = is_set and _asked("cuCtxGetDevice", ctypes.c_int).value == _handle_of(device)
+    return contextlib.nullcontext() if is_devices else in_primary_context(device)
+
+
+def function_here(cubin: bytes, name: str, shared_limit: int) -> ctypes.c_void_p:
+    """In the current context. That is known by its number, since a later one may get the same handle."""
+    call("cuCtxGetId", None, ctypes.byref(context := ctypes.c_uint64()))
+    return load_function(cubin, name, shared_limit, context.value)
 
 
 @cache
-def load_function(cubin: bytes, name: str, device: int, shared_limit: int) -> ctypes.c_void_p:
+def load_function(cubin: bytes, name: str, shared_limit: int, context: int) -> ctypes.c_void_p:
     """A module is never unloaded, because a captured graph may still launch it."""
-    module, function = ctypes.c_void_p(), ctypes.c_void_p()
-    with on_device(device):
-        if status := library().cuModuleLoadData(ctypes.byref(module), cubin):
-            error = failure("cuModuleLoadData", status)
-            if status in UNUSABLE_MODULE:
-                raise SetupError(f"{error}. Update the driver, or install a torch whose CUDA knows this GPU.")
-            raise error
-        call("cuModuleGetFunction", ctypes.byref(function), module, name.encode())
-        call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_SIZE, shared_limit)
+    if status := library().cuModuleLoadData(ctypes.byref(module := ctypes.c_void_p()), cubin):
+        error = failure("cuModuleLoadData", status)
+        if status in UNUSABLE_MODULE:
+            raise SetupError(f"{error}. Update the driver, or install a torch whose CUDA knows this GPU.")
+        raise error
+    function: ctypes.c_void_p = _asked("cuModuleGetFunction", ctypes.c_void_p, module, name.encode())
+    call("cuFuncSetAttribute", function, MAX_DYNAMIC_SHARED_SIZE, shared_limit)
     return function
 
 
-def encode_tensor_map(place: ctypes.c_void_p, tensor_map: TensorMap) -> None:
-    def array(kind: Any, values: Sequence[int]) -> Any:
-        return (kind * max(len(values), 1))(*values)
+class MapEncoder:
+    """Writes a tensor map to `place`. Its `address`, `sizes` and `pitches` may change between two calls."""
 
-    rank = len(tensor_map.sizes)
-    call(
-        "cuTensorMapEncodeTiled",
-        place,
-        MAP_TYPES[tensor_map.itemsize],
-        rank,
-        ctypes.c_void_p(tensor_map.address),
-        array(ctypes.c_uint64, tensor_map.sizes),
-        array(ctypes.c_uint64, [stride * tensor_map.itemsize for stride in tensor_map.strides[1:]]),
-        array(ctypes.c_uint32, tensor_map.box),
-        array(ctypes.c_uint32, tensor_map.element_strides or [1] * rank),
-        0,  # no interleave
-        MAP_SWIZZLES[tensor_map.swizzle],
-        0,  # no L2 promotion
-        0,  # zeros beyond the bounds
-    )
+    def __init__(self, place: ctypes.c_void_p, address: ctypes.c_void_p, tensor_map: TensorMap) -> None:
+        def array(kind: Any, values: Sequence[int]) -> Any:
+            return (kind * len(values))(*values)
+
+        self.place, self.address, self.tensor_map = place, address, tensor_map
+        self.sizes, self.pitches = (array(ctypes.c_uint64, numbers) for numbers in tensor_map.extents)
+        rank = len(tensor_map.sizes)
+        self._arguments = (
+            *(place, MAP_TYPES[tensor_map.itemsize], rank, address, self.sizes, self.pitches),
+            array(ctypes.c_uint32, tensor_map.box),
+            array(ctypes.c_uint32, tensor_map.element_strides or [1] * rank),
+            0,  # no interleave
+            MAP_SWIZZLES[tensor_map.swizzle],
+            0,  # no L2 promotion
+            0,  # zeros beyond the bounds
+        )
+
+    def __call__(self) -> None:
+        if status := library().cuTensorMapEncodeTiled(*self._arguments):
+            raise failure("cuTensorMapEncodeTiled", status)

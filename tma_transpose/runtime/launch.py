@@ -1,9 +1,9 @@
-"""Launches one plan on one device."""
+"""Launches one plan's kernel on one device."""
 
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from tma_transpose.kernels.source import Renderer
 from tma_transpose.planning.gpu import Gpu, require_tma
 from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime import driver
-from tma_transpose.runtime.arguments import Arguments
+from tma_transpose.runtime.arguments import Arguments, Geometry
 from tma_transpose.runtime.binaries import binary_of
 from tma_transpose.runtime.torch_private import current_stream
 
@@ -54,34 +54,40 @@ class Launcher:
         self.plan, self.name = plan, binary.name
         self._device = device.index
         self._context = driver.primary_context(self._device).value
-        self._function = driver.load_function(binary.cubin, binary.name, self._device, plan.gpu.shared_bytes_per_block)
-        self._arguments = Arguments(plan, binary.parameters)
-        with driver.on_device(self._device):
-            for place, _, tensor_map in self._arguments.tensor_maps:
-                driver.encode_tensor_map(place, tensor_map)
-        pointers = {operand: pointer for pointer, operand, _ in self._arguments.pointers}
-        self._maps = [(place, pointers[operand]) for place, operand, _ in self._arguments.tensor_maps]
-        self._config = driver.LaunchConfig(plan.grid, (plan.kernel.threads, 1, 1), plan.shared_bytes)
-        self._current = ctypes.c_void_p()
+        self._load = partial(driver.function_here, binary.cubin, binary.name, plan.gpu.shared_bytes_per_block)
+        with driver.in_primary_context(self._device):
+            self._function = self._load()
+        self.arguments = Arguments(plan, binary.parameters)
+        self._held: Geometry | None = None
+        self._config, self._current = self.arguments.config, ctypes.c_void_p()
         self._config_pointer, self._current_pointer = ctypes.byref(self._config), ctypes.byref(self._current)
         self._cuda = driver.library()
         self._lock = threading.Lock()  # the arguments are shared, until the driver has copied them
 
-    def __call__(self, addresses: Sequence[int], inputs: Sequence[Any] = ()) -> None:
-        """`addresses` has each operand's tensor's. Scalars are read from `inputs`."""
+    def __call__(self, addresses: Sequence[int], inputs: Sequence[Any] = (), geometry: Geometry | None = None) -> None:
+        """`addresses` has each operand's tensor's. Scalars are read from `inputs`. `geometry` is of another shape."""
         with self._lock:
-            self._arguments.fill(addresses, inputs)
             self._config.stream = current_stream(self._device)
             self._cuda.cuCtxGetCurrent(self._current_pointer)
             if self._current.value == self._context:
-                self._launch()
+                self._launch(self._function, addresses, inputs, geometry or self.arguments.planned)
             else:
-                with driver.on_device(self._device):
-                    self._launch()
+                with driver.in_callers_context(self._device):
+                    self._launch(self._load(), addresses, inputs, geometry or self.arguments.planned)
 
-    def _launch(self) -> None:
-        for place, pointer in self._maps:
-            if status := self._cuda.cuTensorMapReplaceAddress(place, pointer):
-                raise driver.failure("cuTensorMapReplaceAddress", status)
-        if status := self._cuda.cuLaunchKernelEx(self._config_pointer, self._function, self._arguments.table, None):
+    def _launch(self, function: ctypes.c_void_p, addresses: Sequence[int], inputs: Any, geometry: Geometry) -> None:
+        arguments = self.arguments
+        if geometry is self._held:
+            arguments.fill(addresses, inputs)
+            for encoder in arguments.encoders:
+                if status := self._cuda.cuTensorMapReplaceAddress(encoder.place, encoder.address):
+                    raise driver.failure("cuTensorMapReplaceAddress", status)
+        else:
+            self._held = None  # should it stop half way
+            arguments.reshape(geometry)
+            arguments.fill(addresses, inputs)
+            for encoder in arguments.encoders:
+                encoder()
+            self._held = geometry
+        if status := self._cuda.cuLaunchKernelEx(self._config_pointer, function, arguments.table, None):
             raise driver.failure("cuLaunchKernelEx", status)
