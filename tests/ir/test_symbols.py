@@ -10,7 +10,7 @@ from tma_transpose.ir.symbols import gcd, replay
 FUNCTIONS = {
     "arithmetic": lambda a, b, c: (a + b * 3 - c, 7 - a, -b, a * 0, b * 1, 0 - c, 0 + a, a - a, (1 * c, 1 * (a * 1))),
     "division": lambda a, b, c: (*divmod(a, b), *divmod(9, c), a // 1, a % 1, 0 // b, c // c, 1 // c, 0 % c),
-    "order": lambda a, b, c: (*sorted((a, b, c)), a <= 2, b >= c, 2 < c, abs(a - b), max(a, 1)),
+    "order": lambda a, b, c: (*sorted((a, b, c)), a <= 2, b >= c, c > 2, abs(a - b), max(a, 1)),
     "equality": lambda a, b, c: (a + c if a == b else b - c, c * b if c != 2 else c * a, a in (b, c), bool(b)),
     "gcd": lambda a, b, c: (gcd(a, b), gcd(a, 4) * c, gcd(a, 0), gcd(c, c), gcd(b, 3, 2), gcd(a * 2, b, 6)),
     "floats": lambda a, b, c: (int(2.5 * a / b + 0.7), a / 2 * 2 == a, (a / 1) // 1 < 1.5, int(0 * (c / 4)), int(c)),

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import FP8, Guarded, assert_identical, random_bits
+from support import FP8, Guarded, T, assert_identical, random_bits
 
 import tma_transpose as tt
 
@@ -94,14 +94,34 @@ def test_out_may_overlap_the_input(shift, device, launches):
         (lambda x: tt.transpose(x.to_sparse()), ValueError, "sparse"),
         (lambda x: tt.transpose(x, out=x), ValueError, r"out has shape \(4, 6\)"),
         (lambda x: tt.transpose(x, out=x.T.double()), ValueError, "out has dtype"),
+        (lambda x: tt.transpose(x, out=x.T.to("meta")), ValueError, "out has device"),
+        (lambda x: tt.transpose(x, out=x.T.clone().requires_grad_()), ValueError, "out= has no gradient"),
         (lambda x: tt.transpose(x, out=x.T.clone(), pad=True), ValueError, "Give one of them"),
         (lambda x: tt.transpose(x, out=x[0, :4].expand(6, 4)), ValueError, "may share memory"),
         (lambda x: tt.transpose(x.requires_grad_(), out=x.new_empty(6, 4)), ValueError, "out= has no gradient"),
     ],
 )
-def test_bad_input_names_its_cause(call, error, message):
+def test_bad_input_names_its_cause(call, error, message, device, launches):
     with pytest.raises(error, match=message):
-        call(torch.zeros(4, 6))
+        call(torch.zeros(4, 6, device=device))
+    assert not launches
+
+
+def test_out_counts_as_a_write(device, launches):
+    weight, out = torch.ones(6, 4, device=device, requires_grad=True), torch.ones(6, 4, device=device)
+    loss = (weight * out).sum()
+    tt.transpose(torch.zeros(4, 6, device=device), out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    assert len(launches) == 1
+
+
+def test_gradients_of_negative_dims_also_in_a_batch(device, launches):
+    x = torch.randn(2, 3, 5, device=device, requires_grad=True)
+    found, given = tt.permute(x, (-1, 0, -2)), torch.randn(4, 5, 2, 3, device=device)
+    assert_identical(torch.autograd.grad(found, x, given[0], retain_graph=True)[0], T(given[0], (1, 2, 0)))
+    assert len(launches) == 2
+    assert torch.equal(torch.autograd.grad(found, x, given, is_grads_batched=True)[0], given.permute(0, 2, 3, 1))
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, strided
+from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
+from tma_transpose.errors import Unsupported
 from tma_transpose.ir.analysis import Analysis, Result, analyze_permute
 from tma_transpose.ir.expressions import TensorInfo
 from tma_transpose.ir.problem import overlaps_itself
@@ -16,7 +18,13 @@ from tma_transpose.planning.gpu import VECTOR_BYTES
 from tma_transpose.pytorch.portable import call_or_none, is_dtensor, require_tensor
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, info_of, is_lazy, signature
-from tma_transpose.runtime.torch_private import current_device, empty_strided_cuda, is_observed, is_transformed
+from tma_transpose.runtime.torch_private import (
+    current_device,
+    empty_strided_cuda,
+    has_memory,
+    is_observed,
+    is_transformed,
+)
 
 REMEMBERED_SHAPES = 1024
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -29,8 +37,14 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
     `out` receives the result; it may have any strides, and may overlap `x`. `pad` rounds the pitch of a new
     output up to 16 bytes, and leaves the padding unwritten.
     """
-    if not is_compiling() and out is None and not is_observed() and _is_bare(x):
-        return _copy(x, tuple(dims), pad)  # the dispatcher alone would cost more than an eager call
+    if not is_compiling() and not is_observed() and _is_bare(x):  # the dispatcher alone costs more than an eager call
+        has_gradient = x.requires_grad and torch.is_grad_enabled()
+        if out is None:
+            copied: Tensor = (_copy_with_gradient if has_gradient else _copy)(x, tuple(dims), pad)
+            return copied
+        if not (pad or has_gradient) and _is_bare(out) and not out.requires_grad and _has_copied(x, tuple(dims), out):
+            increment_version(out)
+            return out
     require_tensor(x)
     if x.layout is not strided or x.is_nested or x.is_quantized:
         raise ValueError("x is sparse, nested or quantized, and only a dense tensor has strides to permute")
@@ -74,7 +88,7 @@ def _is_bare(x: Tensor) -> bool:
     """Whether its memory is all there is to it."""
     if type(x) not in PLAIN_TYPES or x.layout is not strided or x.is_nested or x.is_quantized:
         return False
-    return not (is_lazy(x) or (x.requires_grad and torch.is_grad_enabled()))
+    return not is_lazy(x)
 
 
 def _copy(x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:
@@ -90,6 +104,18 @@ def _copy(x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:
     return out
 
 
+def _has_copied(x: Tensor, dims: tuple[int, ...], out: Tensor) -> bool:
+    """Whether a kernel of ours has taken it. None takes an `out` that does not fit."""
+    if (call := _planned(signature(x), dims, False, signature(out))) is None:
+        return False
+    source, target = x.data_ptr(), out.data_ptr()
+    if call.races(0, target, (source,)):
+        call([x, out])
+    else:
+        call.launch((source, target))
+    return True
+
+
 def _copy_in_torch(out: Tensor, x: Tensor) -> Tensor:
     """As integers, since PyTorch has no copy for packed dtypes such as float4_e2m1fn_x2."""
     bits = INTEGERS.get(x.itemsize, x.dtype)
@@ -103,9 +129,11 @@ def _planned(source: Signature, dims: tuple[int, ...], pad: bool, target: Signat
 
 
 def _analyze(source: Signature, target: Signature | None, dims: tuple[int, ...], pad: bool) -> Analysis:
-    shape, _, dtype, _, _ = source
+    shape, _, dtype, device, _ = source
     order = _checked_dims(dims, len(shape))
     sizes = tuple(shape[dim] for dim in order)
+    if target and ((target[0], *target[2:4]) != (sizes, dtype, device) or overlaps_itself(*target[:2])):
+        raise Unsupported("out does not fit")
     new = TensorInfo(sizes, _output_strides(sizes, dtype.itemsize, pad), dtype_name(dtype))
     result = Result(new) if target is None else Result(info_of(target), overwrites=1)
     return analyze_permute(info_of(source), order, dtype.itemsize, result)
@@ -187,19 +215,33 @@ def _permute_op(x: Tensor, dims: Sequence[int], pad: bool) -> Tensor:
 @torch.library.custom_op("tma_transpose::permute_out", mutates_args=("out",))
 def _permute_out_op(x: Tensor, dims: Sequence[int], out: Tensor) -> None:
     refuse_overlap(out)
-    if (call := _planned(signature(x), tuple(dims), False, signature(out))) is None:
+    if not _has_copied(x, tuple(dims), out):
         _copy_in_torch(out, _copy(x, tuple(dims), False))  # they may overlap
-    else:
-        call([x, out])
 
 
 def _remember_dims(ctx: Any, inputs: tuple[Tensor, Sequence[int], bool], output: Tensor) -> None:
-    ctx.inverse = _inverse(inputs[1])
+    ctx.dims = inputs[1]
 
 
 def _permute_back(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-    return torch.ops.tma_transpose.permute(gradient, ctx.inverse, False), None, None
+    inverse = _inverse([dim % len(ctx.dims) for dim in ctx.dims])
+    if not is_compiling() and _is_bare(gradient) and has_memory(gradient):
+        return permute(gradient, inverse), None, None
+    return torch.ops.tma_transpose.permute(gradient, inverse, False), None, None
 
 
+class _Permute(torch.autograd.Function):
+    """The op's gradient, without the op."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:
+        ctx.dims = dims
+        return _copy(x, dims, pad)
+
+    backward = staticmethod(_permute_back)
+
+
+# Function.apply adds what torch.func needs, which does not come this way, at half of an eager call's time.
+_copy_with_gradient = super(torch.autograd.Function, _Permute).apply
 _permute_op.register_fake(new_output)
 _permute_op.register_autograd(_permute_back, setup_context=_remember_dims)
