@@ -23,9 +23,8 @@ def guarded_results(monkeypatch):
     def call(self, inputs):
         results = zip(self.layouts, self.dtypes, strict=True)
         guards = [Guarded(sizes, dtype, self.device, strides) for (sizes, strides), dtype in results]
-        unused = iter(guards)
         with monkeypatch.context() as patch:
-            patch.setattr(torch, "empty_strided", lambda *_, **__: next(unused).tensor)
+            patch.setattr(self, "new_result", lambda place: guards[place].tensor)
             results = real(self, inputs)
         for guard in guards:
             guard.assert_surroundings_untouched()

@@ -108,6 +108,15 @@ def test_tensors_with_no_memory():
     assert [private.has_memory(one) for one in (x, zeros, x.to_sparse())] == [True, False, False]
 
 
+def test_autocast_is_seen_on_both_devices():
+    assert not private.is_any_autocast_enabled()
+    for device in ("cpu", "cuda"):
+        torch.set_autocast_enabled(device, True)
+        is_seen = private.is_any_autocast_enabled()
+        torch.set_autocast_enabled(device, False)
+        assert is_seen
+
+
 def test_autocast_can_be_passed_by():
     with torch.autocast("cpu"), private.without_autocast():
         assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32

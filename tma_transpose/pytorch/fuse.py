@@ -86,13 +86,14 @@ class Fused:
             return None
         execution, differentiable = found
         if differentiable is None:
-            results = execution.views(trace.inputs, execution(trace.inputs))
+            results = execution.run(trace.inputs)
         else:
             with torch.enable_grad():
                 results = execution.views(trace.inputs, differentiable(trace.inputs))
+        if structure is None:
+            return results[0] if keys else leaves[0]
         real = dict(zip(keys, results, strict=True))
-        leaves = [real[leaf.key] if type(leaf) is Reference else leaf for leaf in leaves]
-        return leaves[0] if structure is None else tree_unflatten(leaves, structure)
+        return tree_unflatten([real[leaf.key] if type(leaf) is Reference else leaf for leaf in leaves], structure)
 
     def _remember(self, branch: tuple[Step, Any]) -> None:
         self._branches.append(branch)
@@ -161,7 +162,7 @@ def fuse(fn: Callable[..., Any] | None = None, params: TransposeParams | None = 
 def analyze_function(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Analysis, list[Any]]:
     """The analysis of its largest kernel, and that kernel's arguments. The tensors may be on any device."""
     trace = Trace(Step(), _any_device)
-    keys, recording, kernels = trace.follow(fn, inputs, {}).keys, trace.recording(), []
+    (_, _, keys), recording, kernels = trace.follow(fn, inputs, {}), trace.recording(), []
 
     def noting(analysis: Analysis, device: torch.device) -> Launch:
         def launch(arguments: Sequence[Any]) -> Sequence[Tensor]:

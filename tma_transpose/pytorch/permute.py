@@ -19,8 +19,6 @@ from tma_transpose.pytorch.portable import call_or_none, is_dtensor, require_ten
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, info_of, is_lazy, signature
 from tma_transpose.runtime.torch_private import (
-    current_device,
-    empty_strided_cuda,
     has_memory,
     is_observed,
     is_transformed,
@@ -95,11 +93,7 @@ def _copy(x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:
     address = x.data_ptr()  # `signature` is spelt out, to keep the host time under an eager call's
     if (call := _planned((x.shape, x.stride(), x.dtype, x.device, address & 15), dims, pad, None)) is None:
         return _copy_in_torch(new_output(x, _checked_dims(dims, x.dim()), pad), x.permute(dims))
-    sizes, strides = call.layouts[0]
-    if x.is_cuda and call.device.index == current_device():
-        out: Tensor = empty_strided_cuda(sizes, strides, call.dtypes[0])  # as torch.compile does, past the dispatcher
-    else:
-        out = x.new_empty_strided(sizes, strides)
+    out = call.new_result(0)
     call.launch((address, out.data_ptr()))
     return out
 

@@ -14,6 +14,7 @@ from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime import launch
 from tma_transpose.runtime.arguments import Geometry, Numbers
+from tma_transpose.runtime.torch_private import current_device, empty_strided_cuda
 
 # All that a call takes from a shape: each result's sizes and strides; each pass's geometry; and for each result that
 # overwrites an input, whether each load would read only the element that its thread writes, at the same address.
@@ -31,7 +32,7 @@ class Call:
         renderer: Renderer = OWN_RENDERER,
     ) -> None:
         self.plan = make_plan(analysis.problem, launch.gpu_of(device), params)
-        self.device = device
+        self.device, self._index = device, device.index if device.type == "cuda" else None
         self._launchers = [launch.Launcher(one, device, renderer) for one in self.plan.passes]
         self._results = analysis.results
         self.dtypes = [getattr(torch, result.tensor.dtype) for result in self._results]
@@ -57,6 +58,13 @@ class Call:
         other.layouts, other.geometries, other.in_step = measures
         return other
 
+    def new_result(self, place: int) -> torch.Tensor:
+        sizes, strides = self.layouts[place]
+        if self._index is None or self._index != current_device():
+            return torch.empty_strided(sizes, strides, dtype=self.dtypes[place], device=self.device)
+        new: torch.Tensor = empty_strided_cuda(sizes, strides, self.dtypes[place])  # past the dispatcher
+        return new
+
     def launch(self, addresses: Sequence[int], inputs: Sequence[Any] = ()) -> None:
         for place, launcher in enumerate(self._launchers):
             launcher(addresses, inputs, self.geometries[place])
@@ -66,8 +74,8 @@ class Call:
         if self._is_in_place:
             return self._run_in_place(inputs, addresses)
         outputs = []
-        for layout, dtype in zip(self.layouts, self.dtypes, strict=True):
-            outputs.append(output := torch.empty_strided(*layout, dtype=dtype, device=self.device))
+        for place in range(len(self.layouts)):
+            outputs.append(output := self.new_result(place))
             addresses.append(output.data_ptr())
         self.launch(addresses, inputs)
         return outputs[: self._returned]
@@ -76,9 +84,7 @@ class Call:
         """An output that would overwrite what other blocks have yet to read goes through a scratch tensor."""
         targets = [None if result.overwrites is None else inputs[result.overwrites] for result in self._results]
         written = [
-            torch.empty_strided(*self.layouts[place], dtype=self.dtypes[place], device=self.device)
-            if target is None or self.races(place, target.data_ptr(), addresses)
-            else target
+            self.new_result(place) if target is None or self.races(place, target.data_ptr(), addresses) else target
             for place, target in enumerate(targets)
         ]
         for store, target, tensor in zip(self.plan.problem.outputs, targets, written, strict=True):

@@ -26,6 +26,7 @@ __all__ = [
     "empty_strided_cuda",
     "function_modes",
     "has_memory",
+    "is_any_autocast_enabled",
     "is_mutating",
     "is_observed",
     "is_transformed",
@@ -46,6 +47,7 @@ empty_strided_cuda: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: i
 set_grad_enabled = torch._C._set_grad_enabled  # what a function mode sees of torch.no_grad
 without_modes = torch._C._DisableTorchDispatch
 without_autocast = torch._C._DisableAutocast
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_zero = torch.Tensor._is_zerotensor  # autograd's zeros, at address 0
 # What a function mode sees of an assertion, and of a label for the profiler.
 REMARKS = {

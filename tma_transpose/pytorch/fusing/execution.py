@@ -63,19 +63,30 @@ class Execution:
 
     def __call__(self, inputs: Sequence[Any]) -> list[Tensor]:
         """Gives `memories`."""
+        return list(map(self._made(inputs).__getitem__, self.memories))
+
+    def run(self, inputs: Sequence[Any]) -> list[Tensor]:
+        """Gives `results`."""
+        return self._results_in(self._made(inputs))
+
+    def views(self, inputs: Sequence[Any], made: Sequence[Tensor]) -> list[Tensor]:
+        return self._results_in(self._held(inputs) | dict(zip(self.memories, made, strict=True)))
+
+    def _results_in(self, held: Held) -> list[Tensor]:
+        return [viewed(held[memory], views) for memory, views in self.results]
+
+    def _made(self, inputs: Sequence[Any]) -> Held:
         held = self._held(inputs)
-        cells = [viewed(held[cell.memory], cell.views) for cell in self._cells]
-        if cells:
+        if cells := [viewed(held[cell.memory], cell.views) for cell in self._cells]:
             _refuse_shared_cells(cells, [held[memory] for memory in self._loaded])
         for step in self._steps:
             step(held)
         if cells:
             torch.autograd.graph.increment_version(cells)
-        return [held[memory].clone() if memory.is_kept else held[memory] for memory in self.memories]
-
-    def views(self, inputs: Sequence[Any], made: Sequence[Tensor]) -> list[Tensor]:
-        held = self._held(inputs) | dict(zip(self.memories, made, strict=True))
-        return [viewed(held[memory], views) for memory, views in self.results]
+        for memory in self.memories:
+            if memory.is_kept:
+                held[memory] = held[memory].clone()
+        return held
 
     def _held(self, inputs: Sequence[Any]) -> Held:
         return {memory: inputs[position] for memory, position in self.positions.items()}

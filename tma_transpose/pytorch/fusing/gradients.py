@@ -80,7 +80,7 @@ class Differentiable:
             backward, places = self._backward(_described(incoming))
         known = dict(zip(self.saved, saved, strict=True))
         inputs = [*map(known.get, range(self._count)), *incoming]
-        found = backward.views(inputs, backward(inputs))
+        found = backward.run(inputs)
         return [None if place is None else found[place] for place in places]
 
     @torch.enable_grad()

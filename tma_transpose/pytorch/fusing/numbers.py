@@ -1,6 +1,7 @@
 """Python numbers as eager reads them beside a tensor."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,33 @@ from torch import Tensor
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.runtime.torch_private import tree_map_only
+
+CPU = torch.device("cpu")
+ARITHMETIC = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")
+# Beside a floating-point tensor with axes, these read a float64 on the CPU as they read a number. Each is given with
+# the call that then takes it: a GPU divides by a number through its reciprocal.
+TAKING_A_TENSOR: dict[Any, Any] = {
+    **{call: call for name in ARITHMETIC for call in (getattr(Tensor, name), getattr(torch, name))},
+    **{call: call for call in (Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.__eq__, Tensor.__rsub__, Tensor.__rdiv__)},
+    **{Tensor.div: Tensor.mul, torch.div: torch.mul, Tensor.div_: Tensor.mul_},
+}
+
+
+def may_become_a_tensor(function: Any, args: Sequence[Any]) -> bool:
+    """Whether this is one of those calls, with a number as the second of two arguments."""
+    if function not in TAKING_A_TENSOR or len(args) != 2:
+        return False
+    x, number = args
+    is_exact = type(number) is float or (type(number) is int and abs(number) <= 2**53)
+    is_defined = is_exact and (number != 0 or TAKING_A_TENSOR[function] is function)
+    return is_defined and isinstance(x, Tensor) and x.dim() > 0 and x.is_floating_point()
+
+
+def with_a_tensor(function: Any, x: Tensor, number: float) -> tuple[Any, tuple[Tensor, Tensor]]:
+    """The same call, with its number as an input that may change."""
+    taking = TAKING_A_TENSOR[function]
+    operand = number if taking is function else 1 / number
+    return taking, (x, torch.scalar_tensor(operand, dtype=torch.float64, device=CPU))
 
 
 def converted(number: Any, dtype: torch.dtype) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from tma_transpose.errors import Unsupported
 from tma_transpose.pytorch.fusing.recording import Recorder, input_at
 from tma_transpose.pytorch.fusing.stand_ins import StandIn
-from tma_transpose.runtime.torch_private import Hollow, tree_map_only
+from tma_transpose.runtime.torch_private import Hollow, is_any_autocast_enabled, tree_map_only
 
 # These change no value, only what their tensor's name stands for.
 RENAMING = {
@@ -27,7 +27,7 @@ class Handle(Hollow):
     key: int
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Reference:
     key: Any  # a handle's, or an input's position and description
 
@@ -40,6 +40,7 @@ class Step:
     call: tuple[Any, ...] = ()  # the function, the state of grad mode and autocast, and the arguments
     result: Any = None
     following: dict[Any, Any] = field(default_factory=dict)  # steps, refusals, and what a finished trace came to
+    changing: set[Any] = field(default_factory=set)  # the calls after it whose number has changed
 
     def path(self) -> list["Step"]:
         steps, step = [], self
@@ -107,6 +108,8 @@ def listed(result: Any) -> Sequence[Any]:
 
 
 def current_state() -> tuple[Any, ...]:
+    if not is_any_autocast_enabled():
+        return torch.is_grad_enabled(), False, False, torch.get_default_dtype()
     cuda = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
     cpu = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
     return torch.is_grad_enabled(), cuda, cpu, torch.get_default_dtype()

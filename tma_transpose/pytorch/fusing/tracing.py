@@ -12,13 +12,14 @@ from copy import copy
 from numbers import Number
 from pathlib import Path
 from types import EllipsisType, NoneType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tma_transpose.errors import Unsupported
+from tma_transpose.pytorch.fusing.numbers import may_become_a_tensor, with_a_tensor
 from tma_transpose.pytorch.fusing.recording import describe
 from tma_transpose.pytorch.fusing.stand_ins import StandIn
 from tma_transpose.pytorch.fusing.steps import (
@@ -59,7 +60,8 @@ NEVER = (
     *(Tensor.data_ptr, Tensor.numpy, Tensor.tolist, Tensor.__repr__, Tensor.__format__),
     *(Tensor.requires_grad_, Tensor.backward, torch.autograd.backward, torch.autograd.grad),
 )
-PLAIN = (Number, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.layout, torch.memory_format, type)
+EXACT = {int, bool, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.layout, torch.memory_format}
+PLAIN = (float, Number, str, range, type)
 LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 
 
@@ -71,10 +73,8 @@ class Rejected(Unsupported):
     """PyTorch raised an error on the stand-ins. It may be the caller's own, which an eager run shows."""
 
 
-class Returned(NamedTuple):
-    leaves: list[Any]  # with a Reference for each handle
-    structure: Any  # None for one tensor
-    keys: tuple[int, ...]
+# The leaves, with a Reference for each handle; their structure, or None for one tensor; and the handles' keys.
+Returned = tuple[list[Any], Any, tuple[int, ...]]
 
 
 def current_trace() -> "Trace | None":
@@ -92,7 +92,8 @@ class Trace(TorchFunctionMode):
 
     def __init__(self, root: Step, takes_device: Callable[[torch.device], bool]) -> None:
         super().__init__()
-        self.step, self.inputs = root, list[Tensor]()
+        self.step = root
+        self.inputs: list[Tensor] = []
         self.branch: tuple[Step, Any] | None = None  # where it left the known steps
         self._takes_device, self._may_differentiate = takes_device, torch.is_grad_enabled()
         self._has_gradients = False
@@ -150,9 +151,11 @@ class Trace(TorchFunctionMode):
 
     def _take_step(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         state, before = current_state(), self.step
-        key = function, state, self._key(args), self._key(tuple(kwargs.items())) if kwargs else None
-        step = None if self._recording else before.following.get(key)
-        if step is None:
+        key = function, state, *map(self._key, args), self._key(tuple(kwargs.items())) if kwargs else None
+        step = before.following.get(key)
+        if step is None and not kwargs and may_become_a_tensor(function, args) and self._has_changed(key, args[0]):
+            return self._take_step(*with_a_tensor(function, *args), kwargs)
+        if step is None or self._recording:
             arguments = tree_map_only(Tensor, lambda x: Reference(self._key(x)), (args, kwargs))
             step = before.following[key] = self._record((function, state, arguments))
             self.branch = self.branch or (before, key)
@@ -166,6 +169,16 @@ class Trace(TorchFunctionMode):
         if self._recording:
             return tree_map_only(Handle, lambda handle: self._lend(handle, before, key), step.result)
         return step.result
+
+    def _has_changed(self, key: tuple[Any, ...], x: Tensor) -> bool:
+        """Whether this call was made here with another number. A constant stays one, since PyTorch may need it."""
+        before, call = self.step, (key[0], key[2] if type(x) is Handle else None)
+        if call not in before.changing:
+            is_repeated = any(other[:3] == key[:3] for other in tuple(before.following))
+            if not is_repeated or self.recording().value(Reference(key[2])).home.is_constant:
+                return False
+            before.changing.add(call)
+        return True
 
     def _record(self, call: tuple[Any, ...]) -> Step | Unsupported:
         recording = self.recording()
@@ -215,6 +228,8 @@ class Trace(TorchFunctionMode):
         return self._renamed.get(handle.key, handle)
 
     def _returned(self, result: Any) -> Returned:
+        if type(result) is Handle:
+            return [Reference(key := self._key(result))], None, (key,)
         leaves, structure = ([result], None) if isinstance(result, Tensor) else tree_flatten(result)
         for leaf in leaves:
             if not isinstance(leaf, Tensor | int | float | str | None):
@@ -222,34 +237,35 @@ class Trace(TorchFunctionMode):
                     f"it returns a {type(leaf).__name__}; return tensors, or tuples, lists or dicts of them"
                 )
         leaves = [Reference(self._key(leaf)) if type(leaf) is Handle else leaf for leaf in leaves]
-        return Returned(leaves, structure, tuple({leaf.key: None for leaf in leaves if type(leaf) is Reference}))
+        return leaves, structure, tuple({leaf.key: None for leaf in leaves if type(leaf) is Reference})
 
     def _key(self, value: Any) -> Any:
-        if type(value) is Handle:
+        if (kind := type(value)) is Handle:
             if value.grad_fn is not None and (self._has_gradients or _leads_to_a_real_tensor(value.grad_fn)):
                 raise Unsupported(
                     "a custom autograd.Function has made this tensor, and its backward pass would be lost"
                 )
             return (self._by_its_last_name(value) if self._renamed else value).key
+        if kind in EXACT:
+            return kind, value
         if isinstance(value, Tensor):
             return self._input_keys.get(id(value)) or self._new_input(value)
-        if isinstance(value, list | tuple):
-            return type(value), *map(self._key, value)
-        if isinstance(value, slice) and not any(
-            isinstance(end, Tensor) for end in (value.start, value.stop, value.step)
-        ):
+        if isinstance(value, (list, tuple)):
+            return kind, *map(self._key, value)
+        if kind is slice and not any(isinstance(end, Tensor) for end in (value.start, value.stop, value.step)):
             return slice, repr(value)
-        if not isinstance(value, (*PLAIN, range)):
+        if not isinstance(value, PLAIN):
             raise Unsupported(f"it is given a {type(value).__name__}, whose contents a kernel cannot follow")
-        return type(value), repr(value)  # tells 1 from 1.0 and 0.0 from -0.0
+        return kind, repr(value)  # tells 0.0 from -0.0, and equals itself for NaN
 
     def _new_input(self, tensor: Tensor) -> Any:
         require_plain(tensor)
-        is_cpu_scalar = tensor.is_cpu and not tensor.dim()
-        if not tensor.numel() or is_zero(tensor) or not (is_cpu_scalar or self._takes_device(tensor.device)):
-            raise NoKernels(f"a tensor has no memory, or is on {tensor.device}, which has no TMA kernels")
-        self._has_gradients |= tensor.requires_grad
-        key = self._input_keys[id(tensor)] = len(self.inputs), describe(tensor)
+        (shape, _, _, device, _), requires_grad, _, _ = description = describe(tensor)
+        is_taken = self._takes_device(device) if shape or not tensor.is_cpu else True
+        if 0 in shape or is_zero(tensor) or not is_taken:
+            raise NoKernels(f"a tensor has no memory, or is on {device}, which has no TMA kernels")
+        self._has_gradients |= requires_grad
+        key = self._input_keys[id(tensor)] = len(self.inputs), description
         self.inputs.append(tensor)
         return key
 

@@ -5,6 +5,7 @@ Half and fp8 values are held in float32, and rounded only for a result, a cast, 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from tma_transpose.ir.problem import MAX_OPERANDS, MAX_OPERATIONS, Scalar, overl
 from tma_transpose.ir.quantization import analyze_quantize
 from tma_transpose.pytorch.fusing.derivatives import DERIVATIVES
 from tma_transpose.pytorch.fusing.nodes import Memory, Node, Source, beneath
-from tma_transpose.pytorch.fusing.numbers import converted
+from tma_transpose.pytorch.fusing.numbers import ARITHMETIC, converted
 from tma_transpose.pytorch.fusing.pointwise import CONDITIONS, ROUND_NUMBERS, SPELLINGS, STEP_FUNCTIONS
 from tma_transpose.runtime.signature import dtype_name
 
@@ -51,24 +52,23 @@ class Translation:
         self.device, self.arguments = outputs[0].device, list[Any]()
         self._expressions, self._values, self._positions = Expressions(), dict[Node, Value](), dict[Memory, int]()
         self._is_copy = not amaxes and all(node.name in ("load", "move") for node in used)
-        exact = set(
+        self._exact = set(
             beneath([*(source for node in used if _is_step_function(node) for source in node.sources), *measured])
         )
-        for node in (node for node in used if node.name != "quantize"):
-            value = self._translate(node)
-            self._values[node] = self._narrowed(value, node) if node in exact else value
+        for node in (node for node in used if node.name != "quantize" and not _holds_a_number(node)):
+            self._value(node)  # sources first, so that it never goes deep
         if any(overlaps_itself(layout.shape, layout.stride()) for _, layout in plain):
             raise Unsupported("a result overlaps itself")
         results = [Result(_info(layout)) for _, layout in plain]
         stores = [
-            (self._narrowed(self._values[node], node), replace(result.tensor, dtype=self._dtype(node.dtype)))
+            (self._narrowed(self._value(node), node), replace(result.tensor, dtype=self._dtype(node.dtype)))
             for (node, _), result in zip(plain, results, strict=True)
         ]
         if quantized:
             self.analysis = self._quantize(quantized[0], stores)
         else:
             results += (amax_result(self._argument(amax.cell)) for amax in amaxes)
-            problem = self._expressions.problem(stores, [self._values[node] for node in measured])
+            problem = self._expressions.problem(stores, [self._value(node) for node in measured])
             self.analysis = Analysis(problem, tuple(results))
         if (count := len(self.analysis.problem.operands)) > MAX_OPERANDS:
             raise Unsupported(f"it has {count} tensors, or different moves of them, and the limit is {MAX_OPERANDS}")
@@ -76,9 +76,7 @@ class Translation:
     def _quantize(self, node: Node, others: Sequence[tuple[Value, TensorInfo]]) -> Analysis:
         x, floor, offsets, recipe, _ = node.args
         groups = None if offsets is None else (self._argument(offsets[0]), _info(offsets[1]))
-        return analyze_quantize(
-            self._expressions, self._values[x], recipe, self._argument(floor), groups, others=others
-        )
+        return analyze_quantize(self._expressions, self._value(x), recipe, self._argument(floor), groups, others=others)
 
     def _argument(self, item: Any) -> int:
         self.arguments.append(item)
@@ -98,6 +96,12 @@ class Translation:
     def _narrowed(self, value: Value, like: Node) -> Value:
         return self._expressions.cast(value, self._dtype(like.dtype))
 
+    def _value(self, node: Node) -> Value:
+        if node not in self._values:
+            value = self._translate(node)
+            self._values[node] = self._narrowed(value, node) if node in self._exact else value
+        return self._values[node]
+
     def _translate(self, node: Node) -> Value:
         if node.name == "load":
             return self._load(node)
@@ -105,12 +109,12 @@ class Translation:
             return replace(self._scalar(node.args[0], self._held(node.dtype)), shape=node.shape)
         if node.name in POINTWISE:
             return self._compute(node)
-        value = self._values[node.args[0]]
+        value = self._value(node.args[0])
         if node.name == "cast":
             return self._narrowed(value, node)
         if node.name == "move":
             return self._expressions.move(value, node.args[1], node.shape)
-        around = self._narrowed(self._values[node.args[2]], node)
+        around = self._narrowed(self._value(node.args[2]), node)
         return self._expressions.place(self._narrowed(value, node), node.args[1], around)
 
     def _load(self, node: Node) -> Value:
@@ -135,11 +139,15 @@ class Translation:
         narrow, shape = self._dtype(dtype), node.shape
         working = self._held(dtype) if node.name in CONDITIONS else widened(narrow)
         rounds_numbers = node.name in ROUND_NUMBERS
+        takes_numbers = node.name in (*ARITHMETIC, "rsub") and shape and dtype.is_floating_point
 
         def operand(place: int, argument: Any) -> Any:
             if not isinstance(argument, Node):
                 return argument
-            value = self._values[argument]
+            if takes_numbers and _holds_a_number(argument):
+                views: Any = *[partial(Tensor.to, dtype=dtype)] * rounds_numbers, Tensor.item
+                return expressions.scalar(Scalar(working, self._argument(Source(argument.args[0], views))))
+            value = self._value(argument)
             if CONDITIONS.get(node.name) == place:
                 return expressions.cast(value, "bool")
             is_number = argument.device != self.device and not rounds_numbers
@@ -159,6 +167,13 @@ class Translation:
         keywords = {key: operand(-1, argument) for key, argument in node.kwargs.items()}
         value: Value = POINTWISE[node.name](arithmetic, *(operand(*pair) for pair in enumerate(node.args)), **keywords)
         return expressions.expand(value, shape)
+
+
+def _holds_a_number(node: Node) -> bool:
+    """The host converts it as it does a number, so that both make the same kernel."""
+    if node.name != "load" or (memory := node.args[0]).position is None:
+        return False
+    return node.device.type == "cpu" and not memory.layout.dim() and memory.layout.dtype == node.dtype == torch.float64
 
 
 def _info(layout: Tensor) -> TensorInfo:

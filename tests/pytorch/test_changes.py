@@ -1,0 +1,99 @@
+"""What may change between two calls of a fused function, and what that costs."""
+
+import math
+
+import pytest
+import torch
+from support import T, assert_identical
+
+import tma_transpose as tt
+from tma_transpose.pytorch.fusing.steps import Recording
+
+NUMBERS = (0.3, 7, -1.001, 1e-30, 3e38, 1e300, 2**40 + 1, math.inf, 0.3)
+FACTOR = 1.0
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    calls, real = [], Recording.run
+    monkeypatch.setattr(Recording, "run", lambda self, *call: calls.append(call[0]) or real(self, *call))
+    return calls
+
+
+def in_place(x, k):
+    y = T(x)
+    y *= k
+    y /= k
+    y -= k
+    return y
+
+
+CHANGING = {
+    "product": lambda x, k: T(k * x),
+    "sum": lambda x, k: T(torch.add(x.abs(), k)),
+    "difference": lambda x, k: T(k - x),
+    "quotient": lambda x, k: T(x / k),
+    "inverse": lambda x, k: T(k / x),
+    "comparison": lambda x, k: T((x > k) | (x == k)),
+    "in place": in_place,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("name", CHANGING)
+def test_a_changing_number_is_not_recorded_and_gives_what_a_fixed_one_does(name, dtype, device, recorded, launches):
+    function, x = CHANGING[name], torch.randn(48, 64, device=device, dtype=dtype)
+    x[0, : len(NUMBERS)] = torch.tensor(NUMBERS, dtype=torch.float64)
+    fused, expected = tt.fuse(function, strict=True), [tt.fuse(function, strict=True)(x, k) for k in NUMBERS]
+    for k in (1.5, 2.5, 3.5, 4.5):
+        fused(x, k)
+    recorded.clear()
+    for k, wanted in zip(NUMBERS, expected, strict=True):
+        assert_identical(fused(x, k), wanted)
+    assert not recorded and len({plan.kernel for plan in launches}) == 1
+
+
+@pytest.mark.parametrize("name", ["product", "quotient", "inverse", "in place"])
+def test_each_backward_pass_has_its_own_calls_number(name, device, launches):
+    x, fused = torch.rand(48, 64, device=device).add(1).requires_grad_(), tt.fuse(CHANGING[name], strict=True)
+    numbers = 2.0, 3.0, 4.0, 5.0, 6.0
+    for k, found in [(k, fused(x, k)) for k in numbers]:
+        expected = torch.autograd.grad(CHANGING[name](x, k).sum(), x)
+        torch.testing.assert_close(torch.autograd.grad(found.sum(), x), expected)
+    assert len(launches) >= len(numbers)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, k: T(x / (k - 4)),
+        lambda x, k: T(x.int() * (k + 0.5)),
+        lambda x, k: T(x * (x[0, 0] * k)),
+        lambda x, k: T(x + (torch.arange(64.0, device=x.device) * k).cumsum(0)),
+        lambda x, k: T(torch.div(x, k, rounding_mode="floor")),
+        lambda x, k: T(x.clamp(max=k / 8) ** k),
+    ],
+)
+def test_other_numbers_are_right_too(function, device, launches):
+    x, fused = torch.randn(48, 64, device=device) * 9, tt.fuse(function, strict=True)
+    for k in (1, 2, 3, 4, 5):
+        torch.testing.assert_close(fused(x, k), function(x, k))
+    assert len(launches) >= 5
+
+
+def test_a_global_an_attribute_and_a_branch_on_a_size_never_go_stale(device, recorded, launches, monkeypatch):
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            x = x.relu() if len(x) > 48 else -x
+            return T(self.activation(x) * FACTOR)
+
+    layer = Layer()
+    fused = tt.fuse(layer, strict=True)
+    cases = [(rows, f, k) for rows in (48, 56) for f in (torch.abs, torch.neg) for k in (2.0, 3.0, 5.0)]
+    for _ in range(3):
+        recorded.clear()
+        for rows, layer.activation, factor in cases:
+            monkeypatch.setitem(globals(), "FACTOR", factor)
+            x = torch.randn(rows, 64, device=device)
+            assert_identical(fused(x), layer(x))
+    assert not recorded and len(launches) == 3 * len(cases)
