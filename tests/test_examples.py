@@ -43,6 +43,11 @@ def test_fp8_experts(tmp_path):
     assert len(errors) == 3 and all(0 < float(error) < 0.06 for error in errors)
 
 
+def test_changing_experts(tmp_path):
+    printed = run_example("changing_experts.py", tmp_path)
+    assert printed.count("the same bits") == 5 and printed.count("ms against") == 5 * torch.cuda.is_available()
+
+
 def test_fused_layouts(tmp_path):
     printed = run_example("fused_layouts.py", tmp_path)
     assert printed.count("the same values") == 3 and printed.count("ms fused") == 3 * torch.cuda.is_available()

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tma_transpose.explanation import explain
     from tma_transpose.nvfuser.api import axis_graph, enabled, install, schedule, uninstall
     from tma_transpose.perf.tune import tune
+    from tma_transpose.pytorch.ahead import compile_ahead
     from tma_transpose.pytorch.cast import cast_transpose
     from tma_transpose.pytorch.fuse import fuse
     from tma_transpose.pytorch.permute import contiguous, permute, transpose
@@ -32,6 +33,7 @@ __all__ = [
     "ValidationError",
     "axis_graph",
     "cast_transpose",
+    "compile_ahead",
     "contiguous",
     "enabled",
     "explain",
@@ -49,6 +51,7 @@ __all__ = [
 
 _HOMES = {
     "cast_transpose": "pytorch.cast",
+    "compile_ahead": "pytorch.ahead",
     "explain": "explanation",
     "fuse": "pytorch.fuse",
     "tune": "perf.tune",

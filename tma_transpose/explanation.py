@@ -3,11 +3,13 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import islice
 from typing import Any
 
 import torch
 
 from tma_transpose.errors import InputMismatch, InvalidParams, Unsupported
+from tma_transpose.heuristics.runs import by_price, candidates
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer
 from tma_transpose.planner import make_plan
@@ -18,6 +20,8 @@ from tma_transpose.runtime import launch
 from tma_transpose.runtime.binaries import binary_of
 from tma_transpose.targets import analyze_target, renderer_of
 from tma_transpose.validators import bank_conflict_ways, bank_map
+
+SHOWN_CANDIDATES = 4
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Explanation:
     occupancy: float | None = None
     source: str | None = field(default=None, repr=False)
     kernel_name: str | None = None  # as a profile shows it. It ends in "nvfuser" where nvFuser wrote the source.
+    # The run kernel's cheapest tiles, each with the share by which it is expected to be slower than a copy.
+    candidates: tuple[tuple[TransposeParams, float], ...] = ()
 
     def bank_map(self) -> str:
         return bank_map(self.plan) if self.plan else str(self)
@@ -45,6 +51,7 @@ class Explanation:
         if plan := self.plan:
             facts |= {"params": asdict(plan.params), "gpu": plan.gpu.name, "grid": plan.grid, "notes": plan.notes}
             facts |= {"threads": plan.kernel.threads, "moves": plan.kernel.describe_moves()}
+            facts["candidates"] = [params.given() | {"price": price} for params, price in self.candidates]
         return json.dumps(facts, indent=2)
 
     def __str__(self) -> str:
@@ -65,6 +72,7 @@ class Explanation:
                 for one in plan.earlier
             ),
             ("parameters", repr(plan.params)),
+            *(("candidate", f"{price:.1%} over a copy's time: {params!r}") for params, price in self.candidates),
             ("axes", " x ".join(map(str, plan.problem.sizes))),
             *((operand.name, move) for operand, move in moves),
             *(("no tensor map", note) for note in plan.notes),
@@ -117,4 +125,13 @@ def explain_plan(plan: Plan, renderer: Renderer = OWN_RENDERER) -> Explanation:
         occupancy=blocks(needed) * plan.kernel.threads / plan.gpu.threads_per_sm,
         source=source.kernel,
         kernel_name=source.name,
+        candidates=_cheapest(plan) if plan.params.method == "runs" else (),
+    )
+
+
+def _cheapest(plan: Plan) -> tuple[tuple[TransposeParams, float], ...]:
+    ranked = islice(by_price(plan.problem, plan.gpu, candidates(plan.problem, TransposeParams())), SHOWN_CANDIDATES)
+    return tuple(
+        (TransposeParams(method="runs", tile_size1=one.tile_size1, tile_size2=one.tile_size2), price)
+        for price, one in ranked
     )

@@ -3,14 +3,14 @@
 import pytest
 from golden import choice, problems, read_table
 
-from tma_transpose.heuristics import runs
+from tma_transpose.heuristics.costs import FITTED
 
 
 def test_every_choice_is_the_tables():
     assert {case: choice(case) for case in problems()} == read_table()
 
 
-@pytest.mark.parametrize("cost", [name for name in vars(runs) if "_COST" in name and not name.startswith("MAX_")])
+@pytest.mark.parametrize("cost", FITTED)
 def test_each_fitted_cost_decides_some_choice(cost, monkeypatch):
-    monkeypatch.setattr(runs, cost, 0)
+    monkeypatch.setitem(FITTED, cost, 0)
     assert any(choice(case) != golden for case, golden in read_table().items() if "method=runs" in golden)

@@ -1,3 +1,4 @@
+import json
 from math import prod
 
 import pytest
@@ -205,6 +206,15 @@ def test_a_gather_across_several_axes_spreads_over_the_banks():
 def test_the_run_kernel_needs_runs(function, cause):
     with pytest.raises(tt.InvalidParams, match=cause):
         plan_of(function, [meta(64, 64)], method="runs")
+
+
+def test_explain_shows_the_runners_up_and_their_prices():
+    inputs = [meta(8191, 8193)]
+    found = tt.explain(T, inputs)
+    plans, prices = zip(*((plan_of(T, inputs, **p.given()), price) for p, price in found.candidates), strict=True)
+    assert plans[0] == found.plan and len({plan.kernel.tile for plan in plans}) == 4
+    assert 0 < prices[0] < prices[1] <= prices[2] <= prices[3] < 1 and str(found).count("over a copy's time") == 4
+    assert [one["price"] for one in json.loads(found.to_json())["candidates"]] == list(prices)
 
 
 def test_an_older_gpu_is_refused():

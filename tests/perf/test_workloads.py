@@ -5,9 +5,10 @@ from math import prod
 
 import pandas as pd
 import pytest
-from support import plan_of
+from support import assert_identical, plan_of
 
 import tma_transpose as tt
+from tma_transpose.perf import host_times
 from tma_transpose.perf.bench import spread
 from tma_transpose.perf.checking import check_outputs
 from tma_transpose.perf.operations import OPERATIONS
@@ -103,3 +104,12 @@ def test_a_job_is_one_kernel_and_right(job, device, launches):
 def test_a_job_refuses_a_shape_that_it_cannot_take():
     with pytest.raises(ValueError, match="op 'patchify' does not take float32 of shape '64 64'"):
         parse_workload("64 64", "", "float32", "patchify")
+
+
+def test_each_call_whose_host_time_is_measured_does_eagers_job_on_our_kernel(device, launches):
+    jobs = host_times.repeated_calls(device) | host_times.calls_with_new_lengths(device, range(128, 385, 128))
+    for name, (ours, eager) in [*jobs.items()] * 3:
+        launches.clear()
+        found, expected = (result if isinstance(result, tuple | list) else [result] for result in (ours(), eager()))
+        assert len(launches) == 1 and len(found) == len(expected), name
+        assert_identical(found[0].detach(), expected[0].detach())

@@ -5,12 +5,13 @@ import subprocess
 import sys
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import pandas as pd
 import torch
 
-import tma_transpose as tt
 from tma_transpose.perf.candidates import CANDIDATES
+from tma_transpose.perf.host_times import calls_with_new_lengths, repeated_calls
 from tma_transpose.perf.timing import host_seconds
 from tma_transpose.perf.workloads import parse_workload
 
@@ -30,20 +31,22 @@ FIRST_CALLS = {
     "transpose": ("import tma_transpose as tt; tt.transpose(x)", "torch.compile(plain)(x)"),
     "fuse": ("import tma_transpose as tt; tt.fuse(fused, strict=True)(x)", "torch.compile(fused)(x)"),
 }
+EVERY_LENGTH = """
+import torch, tma_transpose as tt
+tt.compile_ahead(tt.transpose, [torch.empty(1, 4096, device="cuda", dtype=torch.bfloat16)], range(1, 4001))
+"""
 
 
 def measure_overheads() -> pd.DataFrame:
     inputs = SMALL.inputs("cuda")
-    x, names = inputs[0], ("flag", "nvfuser", "fuse", "eager")
-    calls = {name: partial(run, *inputs) for name in names for run in CANDIDATES[name](SMALL, inputs)}
-    copies = {"permute": lambda: tt.permute(x, (1, 0)), "contiguous": lambda: x.permute((1, 0)).contiguous()}
-    host = host_seconds({**calls, **copies})
-    pairs = [("flag", "stock execute", "nvfuser"), ("permute", "eager", "contiguous"), ("fuse", "eager", "eager")]
-    rows = [
-        (f"host time of {ours}, us", host[ours] * 1e6, against, host[theirs] * 1e6)
-        for ours, against, theirs in pairs
-        if ours in host
-    ]
+    calls = {n: partial(run, *inputs) for n in ("flag", "nvfuser", "fuse") for run in CANDIDATES[n](SMALL, inputs)}
+    pairs = {"flag": (calls["flag"], calls["nvfuser"])} if "flag" in calls else {}
+    rows = []
+    for name, pair in (pairs | repeated_calls("cuda") | calls_with_new_lengths("cuda")).items():
+        against, seconds = "stock execute" if name == "flag" else "eager", host_seconds(dict(enumerate(pair)))
+        rows.append((f"host time of {name}, us", seconds[0] * 1e6, against, seconds[1] * 1e6))
+    cold, warm = _compiles()
+    rows.append(("compiles for 4,000 lengths, with a warm cache", warm, "an empty one", cold))
     for name, (ours, theirs) in FIRST_CALLS.items():
         rows.append((f"first call of {name}, ms", _first_call(ours) * 1e3, "torch.compile", _first_call(theirs) * 1e3))
     torch.cuda.reset_peak_memory_stats()
@@ -61,3 +64,14 @@ def _first_call(statement: str) -> float:
         caches = ("TMA_TRANSPOSE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
         environment = os.environ | dict.fromkeys(caches, folder)
         return float(subprocess.check_output([sys.executable, "-c", FIRST_CALL.format(statement)], env=environment))
+
+
+def _compiles() -> tuple[int, int]:
+    """The kernels that one process writes into an empty cache, and those that a second then writes."""
+    written: list[set[tuple[Path, int]]] = []
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"TMA_TRANSPOSE_CACHE": folder}
+        for _ in range(2):
+            subprocess.check_call([sys.executable, "-c", EVERY_LENGTH], env=environment)
+            written.append({(path, path.stat().st_mtime_ns) for path in Path(folder, "kernels").iterdir()})
+    return len(written[0]), len(written[1] - written[0])

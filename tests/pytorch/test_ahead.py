@@ -1,0 +1,48 @@
+"""`compile_ahead`."""
+
+import pytest
+import torch
+from support import T
+
+import tma_transpose as tt
+from tma_transpose.runtime import launch
+
+
+def test_later_calls_need_no_new_kernel_forward_or_backward(device, launches):
+    fused = tt.fuse(lambda x, bias, k: T((x + bias).sigmoid() * k), strict=True)
+    bias, lengths = torch.randn(24, 1, device=device, requires_grad=True), (0, 7, 8, 40)
+
+    def example(length):
+        return torch.randn(length, 24, device=device).T.requires_grad_()
+
+    tt.compile_ahead(fused, [example(5), bias, 2.0], lengths, dim=[-1, None, None])
+    ahead = {plan.kernel for plan in launches}
+    assert bias.grad is None
+    launches.clear()
+    for length in lengths:
+        (found := fused(example(length), bias, 2.0)).backward(torch.ones_like(found))
+    assert {plan.kernel for plan in launches} == ahead and len(ahead) > 3
+
+
+def test_every_length_then_has_a_class(device, launches, monkeypatch):
+    x = torch.randn(300, 64, device=device)
+    tt.compile_ahead(tt.transpose, [x[:1]], range(256, 301, 4))
+    monkeypatch.delattr(launch, "Launcher")
+    launches.clear()
+    assert all(torch.equal(tt.transpose(x[:rows]), x[:rows].T) for rows in range(256, 301, 4)) and len(launches) == 12
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((torch.ones(2, 2), [1]), TypeError, "not one tensor"),
+        (([torch.ones(2, 2)], [1], 2), ValueError, "input 0 has no axis 2"),
+        (([torch.ones(2, 2), 3], [1], [0, 0]), ValueError, "input 1 has no axis 0"),
+        (([torch.ones(2, 2)], [1], [0, 0]), ValueError, "dim has 2 entries"),
+        (([torch.ones(2, 2)], [1], [None]), ValueError, "no input has an axis"),
+        (([torch.ones(2, 2)], [1, -1]), ValueError, "one is -1"),
+    ],
+)
+def test_bad_input_is_refused_before_any_call(arguments, error, message):
+    with pytest.raises(error, match=message):
+        tt.compile_ahead(lambda *_: pytest.fail("it ran"), *arguments)

@@ -1,0 +1,76 @@
+"""The calls whose host time `bench --overheads` measures, each beside eager PyTorch's for the same job."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import count, cycle
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import tma_transpose as tt
+from tma_transpose.ir.recipes import Recipe
+from tma_transpose.pytorch.permute import REMEMBERED_SHAPES
+from tma_transpose.pytorch.quantize_in_torch import quantize_in_torch
+
+FP8 = torch.float8_e4m3fn
+COLUMNS = 768
+LENGTHS = range(512, 512 + REMEMBERED_SHAPES + 128)  # more than are remembered, so that each is new when it comes
+Job = Callable[[], Any]
+
+
+def _add_relu(x: Tensor, y: Tensor) -> Tensor:
+    return torch.relu(x + y).T.contiguous()
+
+
+def _scaled(x: Tensor, factor: float) -> Tensor:
+    return (x * factor).T.contiguous()
+
+
+def _cast_in_eager(x: Tensor) -> tuple[Tensor, Tensor]:
+    return (cast := (x.float() * 2.0).clamp(-448, 448).to(FP8)), cast.T.contiguous()
+
+
+def _quantize_in_eager(x: Tensor) -> list[Tensor]:
+    return quantize_in_torch(x, Recipe("1x128", "float8_e4m3fn"), 1e-12, None, ())
+
+
+def _taking_turns(function: Callable[..., Any], turns: Iterator[Sequence[Any]]) -> Job:
+    return lambda: function(*next(turns))
+
+
+def repeated_calls(device: str) -> dict[str, tuple[Job, Job]]:
+    x, y = torch.randn(2, LENGTHS[0], COLUMNS, dtype=torch.bfloat16, device=device)
+    out, leaf = x.T.contiguous(), x.clone().requires_grad_()
+    scaling, eager_scaling = (
+        _taking_turns(function, ((x, number) for number in count(0.5)))
+        for function in (tt.fuse(_scaled, strict=True), _scaled)
+    )
+    return {
+        "permute": (lambda: tt.permute(x, (1, 0)), lambda: x.permute((1, 0)).contiguous()),
+        "permute with out=": (lambda: tt.permute(x, (1, 0), out=out), lambda: out.copy_(x.permute((1, 0)))),
+        "permute with a gradient": (lambda: tt.permute(leaf, (1, 0)), lambda: leaf.permute((1, 0)).contiguous()),
+        "fuse": (partial(tt.fuse(_add_relu, strict=True), x, y), partial(_add_relu, x, y)),
+        "fuse with a new number": (scaling, eager_scaling),
+    }
+
+
+def calls_with_new_lengths(device: str, lengths: range = LENGTHS) -> dict[str, tuple[Job, Job]]:
+    """Their kernels are compiled here."""
+    whole = torch.randn(lengths[-1], COLUMNS, dtype=torch.bfloat16, device=device)
+    single = [(whole[:length],) for length in lengths]
+    heads = [(x.view(1, -1, COLUMNS // 64, 64),) for (x,) in single]
+    jobs: dict[str, tuple[Any, ...]] = {
+        "transpose": (single, tt.transpose, lambda x: x.T.contiguous()),
+        "a head split": (heads, lambda x: tt.transpose(x, 1, 2), lambda x: x.transpose(1, 2).contiguous()),
+        "cast_transpose": (single, lambda x: tt.cast_transpose(x, FP8, 2.0), _cast_in_eager),
+        "quantize": (single, lambda x: tt.quantize(x, (1, 128)), _quantize_in_eager),
+        "fuse": ([(x, x.detach()) for (x,) in single], tt.fuse(_add_relu, strict=True), _add_relu),
+    }
+    for turns, ours, _ in jobs.values():
+        for arguments in turns:
+            ours(*arguments)
+    return {
+        f"{name} with a new length": (_taking_turns(ours, cycle(turns)), _taking_turns(eager, cycle(turns)))
+        for name, (turns, ours, eager) in jobs.items()
+    }

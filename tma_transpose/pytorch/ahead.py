@@ -1,0 +1,56 @@
+"""`compile_ahead`: pays for a range of shapes before the first request comes."""
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tma_transpose.ir.problem import dense_strides
+from tma_transpose.runtime.torch_private import tree_flatten
+
+
+def compile_ahead(
+    fn: Callable[..., Any], inputs: Sequence[Any], lengths: Iterable[int], dim: int | Sequence[int | None] = 0
+) -> None:
+    """Calls `fn` with each length in turn, so that later calls with these shapes compile nothing.
+
+    `inputs` are its arguments at any length. `dim` is the axis that changes: one for every tensor, or one for each
+    input, with None for those that stay as they are. The others become zeros, with their dtype and their order of
+    axes. If one of those requires a gradient, the backward pass runs too, and leaves every `.grad` alone.
+
+    >>> import tma_transpose as tt
+    >>> x = torch.randn(100, 64)
+    >>> compile_ahead(lambda x: tt.quantize(x, (1, 128)), [x], range(16, 257, 16))
+    """
+    if isinstance(inputs, Tensor):
+        raise TypeError("inputs must be a list or a tuple of the arguments, not one tensor")
+    axes = list(dim) if isinstance(dim, Sequence) else [dim if isinstance(x, Tensor) else None for x in inputs]
+    sizes = [operator.index(length) for length in lengths]
+    _check(inputs, axes, sizes)
+    for length in sizes:
+        given = [x if axis is None else _zeros_like(x, axis, length) for x, axis in zip(inputs, axes, strict=True)]
+        results = [y for y in tree_flatten(fn(*given))[0] if isinstance(y, Tensor) and y.requires_grad]
+        leaves = [x for x, axis in zip(given, axes, strict=True) if axis is not None and x.requires_grad]
+        if results and leaves:
+            torch.autograd.grad(results, leaves, list(map(torch.zeros_like, results)), allow_unused=True)
+
+
+def _check(inputs: Sequence[Any], axes: Sequence[int | None], lengths: Sequence[int]) -> None:
+    if len(axes) != len(inputs):
+        raise ValueError(f"dim has {len(axes)} entries, and there are {len(inputs)} inputs")
+    if all(axis is None for axis in axes):
+        raise ValueError("no input has an axis that changes. Name one in `dim`.")
+    for place, (x, axis) in enumerate(zip(inputs, axes, strict=True)):
+        if axis is not None and not (isinstance(x, Tensor) and -x.dim() <= axis < x.dim()):
+            raise ValueError(f"input {place} has no axis {axis}. Give `dim` an entry for each input, and None for it.")
+    if min(lengths, default=0) < 0:
+        raise ValueError(f"lengths must be at least 0, and one is {min(lengths)}")
+
+
+def _zeros_like(x: Tensor, axis: int, length: int) -> Tensor:
+    sizes, order = list(x.shape), sorted(range(x.dim()), key=lambda dim: (-x.stride()[dim], -x.shape[dim]))
+    sizes[axis] = length
+    strides = dense_strides(sizes, None if x.is_contiguous() else order)
+    return x.new_empty_strided(sizes, strides).zero_().requires_grad_(x.requires_grad)
