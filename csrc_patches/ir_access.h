@@ -7,6 +7,7 @@
 #include <pybind11/stl.h>
 
 #include <sstream>
+#include <unordered_map>
 
 namespace patches {
 namespace py = pybind11;
@@ -36,6 +37,7 @@ inline py::object op_type(Expr* expr) {
   if (auto* op = as_op<UnaryOp>(expr, "UnaryOp")) return code_and_label(op->getUnaryOpType());
   if (auto* op = as_op<BinaryOp>(expr, "BinaryOp")) return code_and_label(op->getBinaryOpType());
   if (auto* op = as_op<TernaryOp>(expr, "TernaryOp")) return code_and_label(op->getTernaryOpType());
+  if (auto* op = as_op<ReductionOp>(expr, "ReductionOp")) return code_and_label(op->getReductionOpType());
   if (auto* op = as_op<LoadStoreOp>(expr, "LoadStoreOp")) return code_and_label(op->opType());
   return py::none();
 }
@@ -53,10 +55,10 @@ inline std::string name_of(const Val* value) {
   return (value->vtype() == ValType::TensorView ? "T" : "s") + std::to_string(value->name());
 }
 
-// A host scalar as a number, ["variable", name] or [operation, operands...].
-inline py::object formula(const Val* value) {
+inline py::object formula_among(const Val* value, std::unordered_map<const Val*, py::object>& known) {
   if (py::object number = constant(value); !number.is_none()) return number;
   py::list node;
+  if (auto [found, is_new] = known.emplace(value, node); !is_new) return found->second;
   Expr* expr = value->definition();
   if (value->value().is<std::vector>()) {
     node.append("ArrayConstruct");
@@ -67,10 +69,16 @@ inline py::object formula(const Val* value) {
   } else {
     py::object type = op_type(expr);
     node.append(type.is_none() ? py::object(py::str(expr->getOpString())) : py::object(type[py::int_(1)]));
-    for (Val* operand : expr->inputs()) node.append(formula(operand));
+    for (Val* operand : expr->inputs()) node.append(formula_among(operand, known));
     if (auto* get = as_op<GetAttr>(expr, "GetAttr")) node.append(get->attr());
   }
   return node;
+}
+
+// A host scalar as a number, ["variable", name] or [operation, operands...]. A part that recurs is one list.
+inline py::object formula(const Val* value) {
+  std::unordered_map<const Val*, py::object> known;
+  return formula_among(value, known);
 }
 
 // The frontend can only compare two axes at a time.

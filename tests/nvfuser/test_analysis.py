@@ -27,11 +27,14 @@ INFERRED = {
 DECLINED = {
     "reduction": lambda x: P(ops.add(x, ops.broadcast(ops.sum(x, [1]), [False, True]))),
     "random numbers": lambda x: P(ops.add(x, ops.uniform(0.0, 1.0, [64, 64], dtype=FLOAT))),
-    "segment_set": lambda x: P(ops.segment_set(ops.neg(x))),
-    "slices": lambda x: P(ops.slice(x, [0, 0], [32, 32])),
+    "has gaps": lambda x: ops.slice(P(x), [0, 0], [32, 32]),
+    "empty": lambda x: P(ops.slice(x, [8, 0], [8, 32])),
+    "crops all": lambda x: P(ops.pad(x, [-64, 32])),
+    "differ in size": lambda x: [P(x), P(ops.pad(x, [0, 8]))],
+    "no transposed output": lambda x: ops.max(ops.abs(x), [0, 1]),
     "is a view": lambda x: [P(x), T(x)],
     "not a transpose": lambda x: ops.neg(T(x)),
-    "neither pointwise nor a view": lambda x: P(ops.cat([x, x], 0)),
+    "neither pointwise nor a move": lambda x: P(ops.cumsum(x, 0)),
 }
 
 

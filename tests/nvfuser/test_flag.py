@@ -184,3 +184,16 @@ assert torch.equal(*define(ops.neg, x).execute([x]), -x)
 print(driver.load_function.cache_info().currsize)
 """
     assert run_python(code, NVFUSER_ENABLE="tma_transpose") == "1"
+
+
+@pytest.mark.gpu
+def test_a_child_that_is_forked_after_install_can_use_cuda():
+    code = """
+import os, torch, tma_transpose as tt
+tt.install()
+if not os.fork():
+    print(torch.ones(3, device="cuda").sum().item(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+    assert run_python(code) == "3.0"

@@ -1,7 +1,7 @@
 """Evaluates nvFuser's host arithmetic, which the bindings return as nested lists."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from tma_transpose.errors import InputMismatch, Unsupported
@@ -47,24 +47,41 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def evaluate(formula: Formula, values: Mapping[str, Any]) -> Any:
-    if not isinstance(formula, list):
-        return formula
-    name, *operands = formula
-    if name == "variable":
-        if operands[0] not in values:
-            raise Unsupported("a size depends on a value that is not among the inputs")
-        return values[operands[0]]
+    known: dict[int, Any] = {}  # a slice of a slice names the same part many times
+
+    def value_of(part: Formula) -> Any:
+        if not isinstance(part, list):
+            return part
+        if id(part) not in known:
+            name, *operands = part
+            known[id(part)] = (
+                _read(operands[0], values) if name == "variable" else _apply(name, map(value_of, operands))
+            )
+        return known[id(part)]
+
+    return value_of(formula)
+
+
+def variables(formulas: Iterable[Formula]) -> set[str]:
+    parts: dict[int, list[Any]] = {}
+    pending = list(formulas)
+    while pending:
+        if isinstance(part := pending.pop(), list) and id(part) not in parts:
+            parts[id(part)] = part
+            pending += part[1:]
+    return {part[1] for part in parts.values() if part[0] == "variable"}
+
+
+def _read(name: str, values: Mapping[str, Any]) -> Any:
+    if name not in values:
+        raise Unsupported("a size depends on a value that is not among the inputs")
+    return values[name]
+
+
+def _apply(name: str, operands: Iterable[Any]) -> Any:
     if name not in OPERATIONS:
         raise Unsupported(f"a size is computed with `{name}`")
     try:
-        return OPERATIONS[name](*(evaluate(operand, values) for operand in operands))
+        return OPERATIONS[name](*operands)
     except ZeroDivisionError as error:
         raise InputMismatch("a size is divided by zero") from error
-
-
-def variables(formula: Formula) -> Iterator[str]:
-    if isinstance(formula, list):
-        if formula[0] == "variable":
-            yield formula[1]
-        for operand in formula[1:]:
-            yield from variables(operand)

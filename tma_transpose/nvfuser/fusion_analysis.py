@@ -1,7 +1,6 @@
 """A fusion's graph and one call's arguments -> the Problem, and the outputs to allocate."""
 
 from collections.abc import Sequence
-from math import prod
 from numbers import Complex, Integral, Real
 from string import digits
 from typing import Any
@@ -9,11 +8,11 @@ from typing import Any
 from tma_transpose.errors import InputMismatch, Unsupported
 from tma_transpose.ir.analysis import Analysis, Result
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
-from tma_transpose.ir.problem import Problem, Scalar, dense_strides, overlaps_itself
-from tma_transpose.ir.views import NOT_A_RELABELLING
+from tma_transpose.ir.problem import Scalar, dense_strides, overlaps_itself
 from tma_transpose.nvfuser.formulas import evaluate
-from tma_transpose.nvfuser.graph import Graph, Input, Operation
+from tma_transpose.nvfuser.graph import Graph, Input, Operation, Output
 from tma_transpose.nvfuser.layouts import output_orders
+from tma_transpose.nvfuser.moves import EMPTY, moved
 from tma_transpose.planning.sides import is_transpose
 
 Argument = TensorInfo | complex
@@ -31,30 +30,44 @@ def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
     for name in numbers.keys() - values.keys():
         values[name] = expressions.scalar(Scalar("int64", None, numbers[name]))
     if any(isinstance(argument, TensorInfo) and 0 in argument.sizes for argument in arguments):
-        raise Unsupported("a tensor is empty, so there is nothing to launch")
+        raise Unsupported(EMPTY)
     for operation in graph.operations:
         values[operation.result] = _evaluate(expressions, operation, values, numbers)
 
-    stored = [values[output.name] for output in graph.outputs]
-    if not all(expressions.walks(value.node) for value in stored):
+    if not all(expressions.walks(values[output.name].node) for output in graph.outputs):
         raise Unsupported("an output depends on no tensor input")
-    layouts = [dense_strides(v.shape, o) for v, o in zip(stored, output_orders(graph, arguments), strict=True)]
-    results = []
-    for output, value, layout in zip(graph.outputs, stored, layouts, strict=True):
-        tensor = TensorInfo(value.shape, layout, output.dtype)
-        if output.overwrites is not None:
-            tensor = _overwritten(arguments[output.overwrites], value, output.dtype)
-        results.append(Result(tensor, output.overwrites, output.is_returned))
-    problem = expressions.problem([(value, result.tensor) for value, result in zip(stored, results, strict=True)])
-    if any(operand.stages for operand in problem.operands):
-        raise Unsupported(NOT_A_RELABELLING)
-    _refuse_views(problem, graph)
-    # Stock nvFuser races on any reordering in place, so those are ours even when the innermost axis stays.
-    in_place = [operand for operand in problem.outputs if results[operand.position].overwrites is not None]
+    outputs = list(zip(graph.outputs, output_orders(graph, arguments), strict=True))
+    results = [_result(output, values[output.name], order, arguments) for output, order in outputs]
+    places = sorted(
+        range(len(results)), key=lambda place: results[place].amax_dtype is not None
+    )  # as a problem has them
+    stored = [(values[graph.outputs[p].name], results[p].tensor) for p in places if results[p].amax_dtype is None]
+    if not stored:
+        raise Unsupported("it has a reduction, and no transposed output beside it")
+    problem = expressions.problem(stored, [values[graph.outputs[p].name] for p in places[len(stored) :]])
+    analysis = Analysis(problem, tuple(results[p] for p in places), tuple(map(places.index, range(len(places)))))
+    _refuse_views(analysis)
+    _require_a_transpose(analysis)
+    return analysis
+
+
+def _result(output: Output, value: Value, order: list[int] | None, arguments: Sequence[Argument]) -> Result:
+    if output.amax_shape is not None:
+        return Result(TensorInfo(output.amax_shape, output.amax_shape, "float32"), amax_dtype=output.dtype)
+    if output.overwrites is not None:
+        tensor = _overwritten(arguments[output.overwrites], value, output.dtype)
+    else:
+        tensor = TensorInfo(value.shape, dense_strides(value.shape, order), output.dtype)
+    return Result(tensor, output.overwrites, output.is_returned)
+
+
+def _require_a_transpose(analysis: Analysis) -> None:
+    """Stock nvFuser races on any reordering in place, so those are ours even when the innermost axis stays."""
+    problem = analysis.problem
+    in_place = [operand for operand in problem.outputs if analysis.results[operand.position].overwrites is not None]
     reorders = any(i.is_tiled and i.axes_inside_out != o.axes_inside_out for i in problem.inputs for o in in_place)
     if not is_transpose(problem) and not reorders:
         raise Unsupported("it is not a transpose: all its tiled tensors have the same innermost axis")
-    return Analysis(problem, tuple(results))
 
 
 def _bind(
@@ -101,26 +114,11 @@ def _evaluate(expressions: Expressions, op: Operation, values: dict[str, Value],
     if missing := [name for name in op.sources if name not in values]:
         raise Unsupported(f"it uses {missing[0]}, which is not computed from its inputs")
     sources = [values[name] for name in op.sources]
-    value, shape = sources[0], sources[0].shape
     if op.op == "cast":
-        return expressions.cast(value, op.dtype)
+        return expressions.cast(sources[0], op.dtype)
     if op.kind == "pointwise":
         return expressions.apply(op.op, sources, op.dtype, _broadcast_shape(op, sources))
-    if op.kind == "permute":
-        return expressions.permute(value, op.detail)
-    if op.kind == "broadcast":
-        kept = iter(shape)
-        wanted = tuple(1 if is_added else next(kept) for is_added in op.detail)
-    elif op.kind == "squeeze":
-        wanted = tuple(size for size, is_removed in zip(shape, op.detail, strict=True) if not is_removed)
-    else:
-        wanted = tuple(evaluate(size, numbers) for size in op.detail)
-    if op.kind == "expand":
-        if min(wanted) > 0 and all(size in (1, wider) for size, wider in zip(shape, wanted, strict=True)):
-            return expressions.expand(value, wanted)
-    elif prod(wanted) == prod(shape) and min(wanted, default=1) > 0:
-        return Value(value.node, wanted)
-    raise InputMismatch(f"a tensor of shape {shape} cannot {op.kind} to {wanted}")
+    return moved(expressions, op, sources, [evaluate(formula, numbers) for formula in op.detail])
 
 
 def _broadcast_shape(op: Operation, sources: list[Value]) -> tuple[int, ...]:
@@ -142,11 +140,12 @@ def _overwritten(target: Argument, value: Value, dtype: str) -> TensorInfo:
     return target
 
 
-def _refuse_views(problem: Problem, graph: Graph) -> None:
+def _refuse_views(analysis: Analysis) -> None:
     """Stock nvFuser returns these with no kernel."""
-    steps = problem.program.steps
-    held = {(index, problem.inputs[int(s.detail)].strides) for index, s in enumerate(steps) if s.op == "load"}
-    for result, operand in zip(problem.program.results, problem.outputs, strict=True):
-        if graph.outputs[operand.position].overwrites is None and (result, operand.strides) in held:
-            raise Unsupported(f"{operand.name} is a view of an input or of another output, and needs no kernel")
-        held.add((result, operand.strides))
+    problem = analysis.problem
+    loads = [(index, problem.inputs[int(s.detail)]) for index, s in enumerate(problem.program.steps) if s.op == "load"]
+    held = {(index, operand.strides) for index, operand in loads if not operand.stages}
+    for step, operand in zip(problem.program.results, problem.outputs, strict=True):
+        if analysis.results[operand.position].overwrites is None and (step, operand.strides) in held:
+            raise Unsupported("an output is a view of an input or of another output, and needs no kernel")
+        held.add((step, operand.strides))

@@ -1,9 +1,11 @@
 """Reads a fusion once into plain data, and refuses what no inputs could make schedulable."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.problem import MAX_OPERANDS, MAX_OPERATIONS
+from tma_transpose.nvfuser.amax import measured_by
 from tma_transpose.nvfuser.formulas import Formula, variables
 from tma_transpose.nvfuser.native import NVFUSER_DTYPES, Fusion, TensorView, Val, ir, nv, working_on
 from tma_transpose.nvfuser.opcodes import NAMES
@@ -12,11 +14,11 @@ DTYPE_NAMES = {int(dtype.value): name for name, dtype in NVFUSER_DTYPES.items()}
     int(nv.DataType.Index.value): "int64"
 }
 REFUSALS = {
-    "ReductionOp": "it has a reduction",
+    "ReductionOp": "it has a reduction other than an output of max(abs(x)), over every axis of 16- or 32-bit floats",
     "WelfordOp": "it has a reduction",
     "RNGOp": "it draws random numbers",
-    "SliceOp": "it slices a tensor; pass the slice as an input instead",
 }
+COPIES = ("Set", "SegmenterSet")  # the second only tells stock nvFuser where to cut its kernels
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,12 @@ class Input:
 
 @dataclass(frozen=True)
 class Operation:
-    kind: str  # "pointwise", "permute", "broadcast", "squeeze", "expand" or "reshape"
+    kind: str  # "pointwise", "permute", "broadcast", "squeeze", "expand", "reshape", "slice", "pad" or "cat"
     result: str
     dtype: str
     sources: tuple[str, ...]
     op: str = ""  # "cast", or a name in the table of operations
-    detail: tuple[Formula, ...] = ()  # dims, a flag for each axis, or sizes
+    detail: tuple[Formula, ...] = ()  # dims; a flag for each axis; sizes; or each tensor's pads, two to an axis
     broadcastable: tuple[tuple[bool, ...], ...] = ()  # for each source, the axes that may stretch from size 1
 
 
@@ -47,6 +49,7 @@ class Output:
     dtype: str
     overwrites: int | None  # the input that it is written into
     is_returned: bool
+    amax_shape: tuple[int, ...] | None = None  # where the output is the largest element of `name`
 
 
 @dataclass
@@ -60,7 +63,7 @@ class Graph:
     @property
     def shape_scalars(self) -> frozenset[int]:
         """The positions of the scalar inputs that sizes depend on."""
-        names = {name for op in self.operations for size in op.detail for name in variables(size)}
+        names = variables(size for op in self.operations for size in op.detail)
         return frozenset(position for position, declared in enumerate(self.inputs) if declared.name in names)
 
 
@@ -75,15 +78,20 @@ def read_graph(original: Fusion) -> Graph:
             raise Unsupported("it has no outputs")
         if (count := sum(value.is_tensor() for value in (*inputs, *outputs))) > MAX_OPERANDS:
             raise Unsupported(f"it has {count} tensors, and the limit is {MAX_OPERANDS}")
-        if len(expressions) > MAX_OPERATIONS:
-            raise Unsupported(f"it has {len(expressions)} operations, and the limit is {MAX_OPERATIONS}")
         names = [ir.name(value) for value in inputs]
         graph = Graph(fusion, [*map(_read_input, inputs)], [_read_output(fusion, value, names) for value in outputs])
-        for expression in expressions:
-            graph.operations.append(_read_operation(expression))
+        needed = {output.name for output in graph.outputs}  # the arithmetic of sizes is left to the formulas
+        for expression in reversed(expressions):
+            if needed.isdisjoint(map(ir.name, ir.op_outputs(expression))):
+                continue
+            graph.operations.append(operation := _read_operation(expression))
+            needed.update(operation.sources)
             for source in ir.op_inputs(expression):
-                if (number := ir.constant(source)) is not None:
+                if (number := ir.constant(source)) is not None and ir.name(source) in operation.sources:
                     graph.constants[ir.name(source)] = number, _dtype(source)
+        graph.operations.reverse()
+        if len(graph.operations) > MAX_OPERATIONS:
+            raise Unsupported(f"it has {len(graph.operations)} operations, and the limit is {MAX_OPERATIONS}")
     return graph
 
 
@@ -100,7 +108,8 @@ def _dtype(value: Val) -> str:
 
 
 def _sizes(tensor: TensorView) -> tuple[Formula, ...]:
-    return tuple(ir.formula(ir.expanded_extent(axis)) for axis in tensor.get_logical_domain())
+    axes = (axis for axis in tensor.get_logical_domain() if not axis.is_reduction())
+    return tuple(ir.formula(ir.expanded_extent(axis)) for axis in axes)
 
 
 def _refuse_mesh(tensor: TensorView) -> None:
@@ -133,6 +142,9 @@ def _read_output(fusion: Fusion, value: Val, input_names: list[str]) -> Output:
     _refuse_mesh(value)
     target = ir.overwritten_input(fusion, value)
     overwrites = None if target is None else input_names.index(ir.name(target))
+    sizes = _sizes(value)
+    if target is None and all(size == 1 for size in sizes) and (measured := measured_by(value)) is not None:
+        return Output(ir.name(measured), _dtype(value), None, True, sizes)
     return Output(ir.name(value), _dtype(value), overwrites, ir.is_returned(fusion, value))
 
 
@@ -140,8 +152,8 @@ def _read_operation(expression: Val) -> Operation:
     name, sources, result = ir.op_name(expression), ir.op_inputs(expression), ir.op_outputs(expression)[0]
     code, label = ir.op_type(expression) or (0, "")
 
-    def view(kind: str, detail: tuple[Formula, ...]) -> Operation:
-        return Operation(kind, ir.name(result), _dtype(result), (ir.name(sources[0]),), detail=detail)
+    def view(kind: str, detail: Iterable[Formula], moved: Sequence[Val] = sources[:1]) -> Operation:
+        return Operation(kind, ir.name(result), _dtype(result), tuple(map(ir.name, moved)), detail=tuple(detail))
 
     if name in NAMES:
         if code not in NAMES[name]:
@@ -151,15 +163,23 @@ def _read_operation(expression: Val) -> Operation:
         names = tuple(map(ir.name, sources))
         return Operation("pointwise", ir.name(result), _dtype(result), names, NAMES[name][code], broadcastable=stretchy)
     if name == "LoadStoreOp":
-        if label != "Set":
-            raise Unsupported("it has a segment_set" if label == "SegmenterSet" else f"it has a copy of type {label}")
+        if label not in COPIES:
+            raise Unsupported(f"it has a copy of type {label}")
         logical = result.get_logical_domain() if result.is_tensor() else []
         has_root = result.is_tensor() and result.has_root()
-        return view("permute", tuple(axis_order(logical, result.get_root_domain() if has_root else logical) or ()))
+        return view("permute", axis_order(logical, result.get_root_domain() if has_root else logical) or ())
     if name == "BroadcastOp":
-        return view("broadcast", tuple(ir.added_axes(expression)))
+        return view("broadcast", ir.added_axes(expression))
     if name == "SqueezeOp":
-        return view("squeeze", tuple(ir.removed_axes(expression)))
+        return view("squeeze", ir.removed_axes(expression))
     if name in ("ExpandOp", "ReshapeOp"):
         return view("expand" if name == "ExpandOp" else "reshape", _sizes(result))
-    raise Unsupported(REFUSALS.get(name, f"it has a {name}, which is neither pointwise nor a view"))
+    if name == "SliceOp":
+        bounds = zip(map(ir.formula, sources[1::3]), map(ir.formula, sources[2::3]), _sizes(sources[0]), strict=True)
+        return view("slice", (pad for start, stop, size in bounds for pad in (["neg", start], ["sub", stop, size])))
+    if name == "PadOp":
+        return view("pad", map(ir.formula, sources[2:]), sources[:2])
+    if name == "CatOp":  # its inputs are the parts, each padded to the whole
+        pads = [ir.op_inputs(source.definition()) for source in sources]
+        return view("cat", (ir.formula(width) for pad in pads for width in pad[2:]), [pad[0] for pad in pads])
+    raise Unsupported(REFUSALS.get(name, f"it has a {name}, which is neither pointwise nor a move"))

@@ -9,7 +9,7 @@ from tma_transpose.nvfuser.native import TensorView, ir, working_on
 
 
 def output_orders(graph: Graph, arguments: Sequence[TensorInfo | complex]) -> list[list[int] | None]:
-    """Outermost axis first. None for an output that takes the layout of the input that it overwrites."""
+    """Outermost axis first. None for an amax, and for an output that takes the layout of what it overwrites."""
     with working_on(graph.fusion):
         fusion = ir.copy_fusion(graph.fusion)
     with working_on(fusion):
@@ -20,7 +20,10 @@ def output_orders(graph: Graph, arguments: Sequence[TensorInfo | complex]) -> li
         except RuntimeError as error:
             raise Unsupported(f"nvFuser cannot lay out its outputs: {str(error).strip().splitlines()[0]}") from error
         pairs = enumerate(zip(graph.outputs, fusion.outputs(), strict=True))
-        return [_order(place, tensor) if output.overwrites is None else None for place, (output, tensor) in pairs]
+        return [
+            _order(place, tensor) if output.overwrites is None and output.amax_shape is None else None
+            for place, (output, tensor) in pairs
+        ]
 
 
 def _order(position: int, tensor: TensorView) -> list[int]:

@@ -29,7 +29,7 @@ def _load() -> tuple[Any, Any]:
 
         if stack.needs_abi_patch:
             ctypes.CDLL(str(folder / "torch_abi.so"), ctypes.RTLD_GLOBAL)
-        if not torch.cuda.is_available():
+        if not torch.cuda.device_count():  # unlike `is_available`, it leaves a forked child able to use CUDA
             ctypes.CDLL(str(folder / "offline_device.so"), ctypes.RTLD_GLOBAL)
         frontend = importlib.import_module("nvfuser_direct")
         spec = importlib.util.spec_from_file_location("nvfuser_bindings", folder / "bindings.so")

@@ -37,8 +37,9 @@ class Call:
         self._results = analysis.results
         self.dtypes = [getattr(torch, result.tensor.dtype) for result in self._results]
         self._sources = [operand.position for operand in self.plan.problem.inputs]
-        self._is_in_place = any(result.overwrites is not None for result in self._results)
-        self._returned = sum(result.is_returned for result in self._results)  # scratch comes last
+        self._is_in_place = any(result.overwrites is not None or result.amax_dtype for result in self._results)
+        self._order = [p for p in analysis.order or range(len(self._results)) if self._results[p].is_returned]
+        self._returned = len(self._order)  # scratch comes last
         self.layouts, self.geometries, self.in_step = self.measures_for(analysis, self.plan)
 
     def measures_for(self, analysis: Analysis, plan: Plan) -> Measures:
@@ -87,17 +88,19 @@ class Call:
             self.new_result(place) if target is None or self.races(place, target.data_ptr(), addresses) else target
             for place, target in enumerate(targets)
         ]
-        for store, target, tensor in zip(self.plan.problem.outputs, targets, written, strict=True):
-            if store.role == "amax" and target is not None and target is not tensor:
+        for result, target, tensor in zip(self._results, targets, written, strict=True):
+            if result.amax_dtype and target is None:
+                tensor.zero_()
+            elif result.amax_dtype and target is not None and target is not tensor:
                 tensor.copy_(target)
         self.launch([*addresses, *(tensor.data_ptr() for tensor in written)], inputs)
-        outputs = []
-        for result, target, tensor in zip(self._results, targets, written, strict=True):
+        for place, (result, target, tensor) in enumerate(zip(self._results, targets, written, strict=True)):
             if target is not None and target is not tensor:
                 target.data.copy_(tensor)
-            if result.is_returned:
-                outputs.append(tensor if target is None else target)
-        return outputs
+                written[place] = target
+            elif result.amax_dtype and target is None:
+                written[place] = tensor.to(getattr(torch, result.amax_dtype))
+        return [written[place] for place in self._order]
 
     def races(self, place: int, start: int, addresses: Sequence[int]) -> bool:
         """Whether a result, if written at `start`, could reach what the loads at `addresses` have yet to read."""

@@ -16,7 +16,7 @@ from tma_transpose.ir.analysis import Analysis, Result, amax_result
 from tma_transpose.ir.dtypes import CARRIERS, DTYPES, widened
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.operations import result_dtype
-from tma_transpose.ir.problem import MAX_OPERANDS, MAX_OPERATIONS, Scalar, overlaps_itself
+from tma_transpose.ir.problem import MAX_OPERATIONS, Scalar, overlaps_itself
 from tma_transpose.ir.quantization import analyze_quantize
 from tma_transpose.pytorch.fusing.derivatives import DERIVATIVES
 from tma_transpose.pytorch.fusing.nodes import Memory, Node, Source, beneath
@@ -70,8 +70,6 @@ class Translation:
             results += (amax_result(self._argument(amax.cell)) for amax in amaxes)
             problem = self._expressions.problem(stores, [self._value(node) for node in measured])
             self.analysis = Analysis(problem, tuple(results))
-        if (count := len(self.analysis.problem.operands)) > MAX_OPERANDS:
-            raise Unsupported(f"it has {count} tensors, or different moves of them, and the limit is {MAX_OPERANDS}")
 
     def _quantize(self, node: Node, others: Sequence[tuple[Value, TensorInfo]]) -> Analysis:
         x, floor, offsets, recipe, _ = node.args
