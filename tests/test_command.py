@@ -62,6 +62,7 @@ def test_explain_as_text():
         ("bench --peer nobody", "--peer nobody is not among"),
         ("bench --dtype float32", "describe a --shape"),
         ("bench --seed 0", "--random, which is not given"),
+        ("bench --segment-set --only aligned", "--segment-set makes its own workloads"),
         ("bench --fused", "--random, which is not given"),
         ("bench --workloads missing.csv", "missing.csv"),
         ("sweep --param tile=4", "with a name among"),

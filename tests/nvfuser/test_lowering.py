@@ -49,7 +49,7 @@ def test_each_setting_has_its_tma_instructions(dtype, setting, gpu):
 @pytest.mark.parametrize("gpu", ["h100", "gb200"])
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_workloads_compile_with_no_spills_and_an_aligned_arena(workload, gpu):
-    plan = plan_of(OPERATIONS[workload.op].function(workload.dims), workload.inputs("meta"), KNOWN_GPUS[gpu])
+    plan = plan_of(OPERATIONS[workload.op].ours(workload.dims), workload.inputs("meta"), KNOWN_GPUS[gpu])
     assert (".extern .shared .align 1024" in compiled(plan)) == bool(plan.kernel.buffers)
 
 
@@ -197,10 +197,11 @@ def test_the_bank_validator_finds_at_least_what_nvfuser_finds():
 def test_the_flag_and_fuse_get_one_plan(workload):
     operation, inputs = OPERATIONS[workload.op], workload.inputs("meta")
     ours, flagged = (
-        tt.explain(t, inputs) for t in (operation.function(workload.dims), operation.definition(workload.dims, inputs))
+        tt.explain(t, inputs) for t in (operation.ours(workload.dims), operation.definition(workload.dims, inputs))
     )
     assert ours.params == flagged.params
-    kinds = ("runs", "runs") if ours.params.method == "runs" else ("tiles", "nvfuser")
+    generator = "tiles" if workload.op in ("delayed", "pad_tokens", "join") else "nvfuser"
+    kinds = ("runs", "runs") if ours.params.method == "runs" else ("tiles", generator)
     assert [ours.kernel_name, flagged.kernel_name] == [f"tma_transpose_{kind}" for kind in kinds]
 
 

@@ -63,6 +63,7 @@ def test_the_shipped_and_the_random_workloads():
         "quantize",
         "jobs",
         "corners",
+        "forms",
     }
     assert list(random_workloads(50)) == (some := list(random_workloads(50)))
     assert all(1e6 <= 2 * prod(w.shape) * w.dtype.itemsize <= 1e9 for w in some)
@@ -82,6 +83,10 @@ def test_the_spread_is_of_each_workloads_own_ratio():
     rows = [w.columns | {"candidate": name, "share_of_copy": n} for w, found in pairs for name, n in found.items()]
     table = spread(pd.DataFrame(rows))[["against", "least", "median", "most"]]
     assert table.to_numpy().tolist() == [["a copy", 50, 80, 90], ["eager", 50, 175, 300]]
+    assert spread(pd.DataFrame(rows), "eager")[["against", "most"]].to_numpy().tolist() == [
+        ["a copy", 100],
+        ["tma_transpose", 200],
+    ]
 
 
 # A small shape for each job, where the shipped one cannot simply be cut down.

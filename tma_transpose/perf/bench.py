@@ -52,10 +52,10 @@ def shares(results: pd.DataFrame) -> pd.DataFrame:
     return pd.concat([table.reset_index(), means.reset_index()])
 
 
-def spread(results: pd.DataFrame) -> pd.DataFrame:
-    """Quantiles of our speed, in percent of a copy's and of each peer's."""
+def spread(results: pd.DataFrame, of: str = OURS) -> pd.DataFrame:
+    """Quantiles of one candidate's speed, in percent of a copy's and of each other's."""
     table = _by_candidate(results)
-    against = {"a copy": table[OURS]} | {peer: 100 * table[OURS] / table[peer] for peer in table if peer != OURS}
+    against = {"a copy": table[of]} | {peer: 100 * table[of] / table[peer] for peer in table if peer != of}
     quantiles = pd.DataFrame(against).quantile(list(QUANTILES.values())).set_axis(list(QUANTILES))
     return quantiles.T.reset_index(names="against")
 

@@ -13,7 +13,7 @@ from tma_transpose.perf.candidates import CANDIDATES, NEED_NVFUSER, OURS
 from tma_transpose.perf.overheads import measure_overheads
 from tma_transpose.perf.plots import plot_bench
 from tma_transpose.perf.tables import show, write_results
-from tma_transpose.perf.workloads import random_workloads
+from tma_transpose.perf.workloads import random_workloads, segmented_workloads
 
 PEERS = [name for name in CANDIDATES if name != OURS]
 DEFAULT_PEERS = [name for name in PEERS if name != "fuse"]
@@ -32,6 +32,10 @@ def bench(
     overheads: Annotated[bool, typer.Option(help="Measure host time, the first call and memory instead.")] = False,
     seed: Annotated[int | None, typer.Option(help="Which workloads --random draws; 0 by default.")] = None,
     fused: Annotated[bool, typer.Option("--fused", help="Give the workloads of --random arithmetic.")] = False,
+    segment_set: Annotated[
+        bool,
+        typer.Option("--segment-set", help="Run the form of nvFuser's own benchmark, flag against stock, instead."),
+    ] = False,
 ) -> None:
     """Time our kernel and its peers, as shares of a plain copy."""
     with options.plain_errors():
@@ -41,7 +45,10 @@ def bench(
             typer.echo("Ignored: --dims, --dtype and --op, because --random draws its own.", err=True)
         if not random and (fused or seed is not None):
             raise ValueError("--seed and --fused describe the workloads of --random, which is not given")
-        drawn = list(random_workloads(random, seed or 0, fused))
+        if segment_set and (random or shape or workloads or only or dims or dtype or op):
+            raise ValueError("--segment-set makes its own workloads, so it takes no option that describes others")
+        drawn = list(segmented_workloads() if segment_set else random_workloads(random, seed or 0, fused))
+        peer = peer or (["flag", "nvfuser"] if segment_set else None)
         chosen = drawn or options.choose_workloads(shape, dims, dtype, op, workloads, only)
         if unknown := set(peer or ()) - set(PEERS):
             raise ValueError(f"--peer {min(unknown)} is not among {', '.join(PEERS)}")
@@ -60,7 +67,8 @@ def bench(
             if output:
                 write_results(pd.DataFrame(rows), output)
         show(shares(pd.DataFrame(rows)), f"% of copy speed on {card.name}")
-        if random:
-            show(spread(pd.DataFrame(rows)), "The spread, in %")
+        if drawn:
+            of = "flag" if segment_set and any(row["candidate"] == "flag" for row in rows) else OURS
+            show(spread(pd.DataFrame(rows), of), f"The spread of {of}, in %")
         if output:
             plot_bench(pd.DataFrame(rows), output.with_suffix(".png"))

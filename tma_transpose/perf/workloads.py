@@ -5,6 +5,7 @@ import random
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations, product
 from math import prod
 from pathlib import Path
 
@@ -24,6 +25,8 @@ SHORT_DTYPES = {
 }
 # The ops with arithmetic that take any shape and any permutation.
 RANDOM_OPS = ("add_relu", "silu_gate", "add_other_layout", "bias", "gelu_position", "two_outputs", "cast_both", "scale")
+SEGMENTED_OPS = ("segmented_relu", "segmented_add_relu")
+SEGMENTED_SHAPES = ("128 768", "1024 2560", "4096 5120", "16384 7168", "8 64 256", "48 200 320", "256 384 640")
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,15 @@ def random_workloads(count: int, seed: int = 0, fused: bool = False) -> Iterator
         if dims != sorted(dims) and 1e6 <= 2 * prod(sizes) * getattr(torch, dtype).itemsize <= 1e9:
             count -= 1
             yield parse_workload(" ".join(map(str, sizes)), " ".join(map(str, dims)), dtype, op, group="random")
+
+
+def segmented_workloads() -> Iterator[Workload]:
+    """The form of nvFuser's own transpose benchmark: each swap of two axes, in ranks 2 and 3."""
+    for op, dtype, shape in product(SEGMENTED_OPS, ("float16", "bfloat16", "float32"), SEGMENTED_SHAPES):
+        for first, second in combinations(axes := range(len(shape.split())), 2):
+            dims = " ".join(str({first: second, second: first}.get(axis, axis)) for axis in axes)
+            name = f"{op}_{dtype}_{shape.replace(' ', 'x')}_{first}{second}"
+            yield parse_workload(shape, dims, dtype, op, name, "segment_set")
 
 
 def _names_columns(line: str) -> bool:
