@@ -51,21 +51,11 @@ def upstream_reduction(device):
     return lambda x, y: ops.add(ops.sum(x, [2]), ops.squeeze(y, [2])), [x, y], x.sum(2) + y.squeeze(2)
 
 
-def expand_and_reshape(device):
-    def body(x):
-        wide = ops.reshape(ops.broadcast_in_dim(x, [10240, 3, 2], [0, 2]), [10240, 2, 3])
-        return ops.reshape(ops.permute(wide, [1, 0, 2]), [20480, 3])
-
-    x = torch.randn(10240, 2, device=device)
-    return body, [x], x[:, None].expand(10240, 3, 2).reshape(10240, 2, 3).permute(1, 0, 2).reshape(20480, 3)
-
-
 DECLINED = {
     row_scaling: "not a transpose",
     free_view: "is a view",
     inferred_layout: "not a transpose",
     upstream_reduction: "reduction",
-    expand_and_reshape: "does more than relabel strides",
 }
 
 
@@ -82,6 +72,17 @@ def test_what_is_declined_comes_out_right(case, flag, launches):
     (found,) = flag(define(body, *inputs), *inputs)
     assert_identical(found, expected)
     assert not launches and (found.data_ptr() == inputs[0].data_ptr()) == (case is free_view)
+
+
+def test_a_reshape_across_an_expanded_axis(device, flag, launches):
+    def body(x):
+        wide = ops.reshape(ops.broadcast_in_dim(x, [10240, 3, 2], [0, 2]), [10240, 2, 3])
+        return ops.reshape(ops.permute(wide, [1, 0, 2]), [20480, 3])
+
+    x = torch.randn(10240, 2, device=device)
+    expected = x[:, None].expand(10240, 3, 2).reshape(10240, 2, 3).permute(1, 0, 2).reshape(20480, 3)
+    assert_identical(*flag(define(body, x), x), expected)
+    assert len(launches) == 1
 
 
 def test_one_definition_with_changing_shapes(device, flag, launches, monkeypatch):

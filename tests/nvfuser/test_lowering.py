@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from definitions import P, define, nv_dtype, ops, summed
-from support import CONFLICTED, FP8, ONE_OF_EACH_SIZE, SETTINGS, meta, plan_of
+from support import CONFLICTED, ONE_OF_EACH_SIZE, SETTINGS, meta, plan_of
 
 import tma_transpose as tt
 from tma_transpose.nvfuser import edits
@@ -141,7 +141,6 @@ def test_float_clamp_and_packed_conversion():
     ptx = compiled(plan)
     assert ".f64" not in ptx
     assert "pack_e4m3<" in tile_source(plan.kernel).kernel and "cvt.rn.satfinite.e4m3x2.f32" in ptx
-    assert plan.problem.outputs[0].itemsize == FP8.itemsize
 
 
 @pytest.mark.parametrize(

@@ -170,6 +170,12 @@ def test_other_reductions_are_left_to_stock_nvfuser(name):
     assert "it has a reduction" in tt.explain(define(lambda x: [P(x), NO_AMAX[name](x)], x), [x]).reason
 
 
+def test_a_squeeze_of_an_expanded_axis_is_no_mismatch():
+    x = meta(1, 64, 64)
+    fd = define(lambda x: P(ops.squeeze(ops.expand(x, [8, 64, 64]), [0], squeeze_expanded=True)), x)
+    assert tt.explain(fd, [x]).reason == "it squeezes an expanded axis"
+
+
 def test_sizes_that_do_not_fit_are_named():
     x, y = meta(64, 64), meta(64, 48)
     with pytest.raises(InputMismatch, match=r"`cat` gets shapes that do not match: \(64, 64\), \(64, 48\)"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.problem import MAX_OPERANDS, MAX_OPERATIONS
@@ -171,7 +172,10 @@ def _read_operation(expression: Val) -> Operation:
     if name == "BroadcastOp":
         return view("broadcast", ir.added_axes(expression))
     if name == "SqueezeOp":
-        return view("squeeze", ir.removed_axes(expression))
+        axes, removed = sources[0].get_logical_domain(), ir.removed_axes(expression)
+        if any(map(ir.is_expanded, compress(axes, removed))):
+            raise Unsupported("it squeezes an expanded axis")
+        return view("squeeze", removed)
     if name in ("ExpandOp", "ReshapeOp"):
         return view("expand" if name == "ExpandOp" else "reshape", _sizes(result))
     if name == "SliceOp":
