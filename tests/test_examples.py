@@ -1,5 +1,7 @@
-"""The examples, and the Python snippets in the manual, run as they stand."""
+"""The examples, and the Python snippets in the manual and in the docstrings, run as they stand."""
 
+import doctest
+import inspect
 import math
 import re
 
@@ -7,12 +9,17 @@ import pytest
 import torch
 from support import ROOT, run_python
 
+import tma_transpose as tt
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+CALLS = [name for name in tt.__all__ if inspect.isfunction(getattr(tt, name))]
+DOCSTRINGS = {name: getattr(tt, name).__doc__ for name in (*CALLS, "TransposeParams", "validators")}
 
 
-def needs(snippets):
-    return [pytest.mark.nvfuser] if "tt.install()" in "".join(snippets) else []
+def needs(code, *gpu_words):
+    marks = {"nvfuser": ["tt.install()"], "gpu": gpu_words}
+    return [getattr(pytest.mark, name) for name, words in marks.items() if any(word in code for word in words)]
 
 
 def run_example(name, folder):
@@ -63,8 +70,24 @@ def test_sweep_tiles(tmp_path):
     assert (tmp_path / "tiles_heat.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("page", [pytest.param(page, marks=needs(code)) for page, code in SNIPPETS.items() if code])
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=needs("".join(code), "cuda")) for page, code in SNIPPETS.items() if code]
+)
 def test_the_manuals_snippets(page, tmp_path):
     """A page's snippets share their names."""
     assert run_python("\n".join([*SNIPPETS[page], "print('the end')"]), tmp_path).endswith("the end")
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=needs(text)) for name, text in DOCSTRINGS.items()])
+def test_each_public_call_has_an_example_that_holds(name, device, launches, request):
+    text = DOCSTRINGS[name]
+    if name == "tune" and device != "cuda":
+        pytest.skip("needs a GPU to time")
+    if "tt.install()" in text:
+        request.addfinalizer(tt.uninstall)
+    example = doctest.DocTestParser().get_doctest(
+        text.replace('"cuda"', f'"{device}"'), {"torch": torch, "tt": tt}, name, None, None
+    )
+    assert any(f"tt.{name}" in step.source for step in example.examples)
+    assert doctest.DocTestRunner(verbose=False).run(example).failed == 0
+    assert bool(launches) == ('"cuda"' in text)

@@ -1,6 +1,7 @@
 """Permutes, pointwise operations and fp8 quantization at the speed of a copy, on GPUs that have TMA.
 
 Importing it loads neither torch nor nvFuser, and patches nothing: each name loads what it needs on first use.
+The examples in the docstrings follow `import torch, tma_transpose as tt`.
 """
 
 import importlib

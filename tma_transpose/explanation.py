@@ -87,7 +87,15 @@ class Explanation:
 def explain(
     fd_or_fn: Any, inputs: Sequence[Any], params: TransposeParams | None = None, gpu: str | None = None
 ) -> Explanation:
-    """`inputs` may be meta tensors. `gpu` is "h100", "h200" or "gb200"; by default, the inputs' own, or an H100."""
+    """The kernel that a function or a FusionDefinition would get, or why it gets none. Print it for a summary.
+
+    `inputs` may be meta tensors. `gpu` is "h100", "h200" or "gb200"; by default, the inputs' own, or an H100.
+
+    >>> x = torch.empty(4096, 4096, device="meta")
+    >>> found = tt.explain(lambda x: x.T.contiguous(), [x])
+    >>> found.params.method, found.bank_conflict_ways
+    ('tma', 1)
+    """
     try:
         card = choose_gpu(gpu, inputs)
         analysis, _ = analyze_target(fd_or_fn, inputs)

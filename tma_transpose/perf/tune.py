@@ -20,7 +20,14 @@ SIZES = ("tile_size1", "tile_size2", "chunks_per_thread", "sub_tile_width", "lan
 
 
 def tune(fd_or_fn: Any, inputs: Sequence[Any]) -> TransposeParams:
-    """The fastest parameters found for these CUDA inputs, which it leaves unchanged. Paste the repr into `params=`."""
+    """The fastest parameters found for these CUDA inputs, which it leaves unchanged. Paste the repr into `params=`.
+
+    >>> def transposed(x):
+    ...     return x.T.contiguous()
+    >>> x = torch.randn(2048, 2048, device="cuda")
+    >>> torch.equal(tt.fuse(transposed, params=tt.tune(transposed, [x]))(x), x.T)
+    True
+    """
     analysis, arguments = analyze_target(fd_or_fn, inputs)
     device = arguments[analysis.problem.inputs[0].position].device
     gpu, renderer = launch.gpu_of(device), renderer_of(fd_or_fn)

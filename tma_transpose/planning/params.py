@@ -21,7 +21,13 @@ CHOICES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class TransposeParams:
-    """A field left as None is filled in by the heuristic. docs/scheduler.md describes each."""
+    """A field left as None is filled in by the heuristic. docs/scheduler.md describes each.
+
+    >>> x = torch.empty(4096, 4096, device="meta")
+    >>> params = tt.explain(lambda x: x.T.contiguous(), [x], tt.TransposeParams(use_tma_load=False)).params
+    >>> params.is_output_smem_transpose, params.use_tma_store
+    (True, True)
+    """
 
     method: Method | None = None
     is_output_smem_transpose: bool | None = None

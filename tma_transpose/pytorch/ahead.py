@@ -20,9 +20,8 @@ def compile_ahead(
     input, with None for those that stay as they are. The others become zeros, with their dtype and their order of
     axes. If one of those requires a gradient, the backward pass runs too, and leaves every `.grad` alone.
 
-    >>> import tma_transpose as tt
-    >>> x = torch.randn(100, 64)
-    >>> compile_ahead(lambda x: tt.quantize(x, (1, 128)), [x], range(16, 257, 16))
+    >>> x = torch.randn(100, 64, device="cuda")
+    >>> tt.compile_ahead(lambda x: tt.quantize(x, (1, 128)), [x], range(16, 129, 16))
     """
     if isinstance(inputs, Tensor):
         raise TypeError("inputs must be a list or a tuple of the arguments, not one tensor")

@@ -36,6 +36,11 @@ def cast_transpose(
     The product is taken in float32, or in float64 for such an `x`, and saturates on its way to fp8.
     `scale` is a number, or a tensor that broadcasts to `x`. `amax`, a float32 tensor of one element, is raised to
     the largest `x.abs()`. `out` receives the pair of results, and `pad` rounds both pitches up to 16 bytes.
+
+    >>> x, amax = torch.full((64, 128), -3.0, device="cuda"), torch.zeros(1, device="cuda")
+    >>> q, q_t = tt.cast_transpose(x, torch.float8_e4m3fn, scale=2.0, amax=amax)
+    >>> q_t.shape, q_t[0, 0].item(), amax.item()
+    (torch.Size([128, 64]), -6.0, 3.0)
     """
     require_tensor(x)
     if x.dim() < 2 or x.dtype not in FLOATS or dtype not in FLOATS:

@@ -153,6 +153,12 @@ def fuse(fn: Callable[..., Any] | None = None, params: TransposeParams | None = 
 
     What cannot be fused runs eagerly, with one warning for each cause; `strict` raises Unsupported instead.
     `fn` is traced on every call, and then called again if it cannot be fused, so its side effects may happen twice.
+
+    >>> @tt.fuse(strict=True)
+    ... def activated(x, bias):
+    ...     return (x + bias).relu().T.contiguous()
+    >>> activated(torch.randn(64, 128, device="cuda"), torch.randn(128, device="cuda")).shape
+    torch.Size([128, 64])
     """
     if fn is None:
         return functools.partial(fuse, params=params, strict=strict)

@@ -34,6 +34,10 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
 
     `out` receives the result; it may have any strides, and may overlap `x`. `pad` rounds the pitch of a new
     output up to 16 bytes, and leaves the padding unwritten.
+
+    >>> y = tt.permute(torch.randn(8, 64, 32, device="cuda"), (2, 0, 1))
+    >>> y.shape, y.is_contiguous()
+    (torch.Size([32, 8, 64]), True)
     """
     if not is_compiling() and not is_observed() and _is_bare(x):  # the dispatcher alone costs more than an eager call
         has_gradient = x.requires_grad and torch.is_grad_enabled()
@@ -62,7 +66,12 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
 
 
 def transpose(x: Tensor, dim0: int = -2, dim1: int = -1, *, out: Tensor | None = None, pad: bool = False) -> Tensor:
-    """`x.transpose(dim0, dim1).contiguous()`, and never a view. `out` and `pad` are as in `permute`."""
+    """`x.transpose(dim0, dim1).contiguous()`, and never a view. `out` and `pad` are as in `permute`.
+
+    >>> x = torch.randn(101, 64, device="cuda")
+    >>> tt.transpose(x).stride(), tt.transpose(x, pad=True).stride()
+    ((101, 1), (104, 1))
+    """
     require_tensor(x)
     dims = list(range(x.dim()))
     first, second = _checked_dim(dim0, len(dims)), _checked_dim(dim1, len(dims))
@@ -72,7 +81,12 @@ def transpose(x: Tensor, dim0: int = -2, dim1: int = -1, *, out: Tensor | None =
 
 
 def contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
-    """`x.contiguous(memory_format=...)`. Like it, it returns `x` itself when that has the layout already."""
+    """`x.contiguous(memory_format=...)`. Like it, it returns `x` itself when that has the layout already.
+
+    >>> images = torch.randn(2, 16, 8, 8, device="cuda")
+    >>> tt.contiguous(images, torch.channels_last).stride()
+    (1024, 1, 128, 16)
+    """
     require_tensor(x)
     if memory_format == torch.contiguous_format:
         return x if x.is_contiguous() else permute(x, range(x.dim()))

@@ -48,7 +48,7 @@ def quantize(
     `(data_t, scale_t)` is what `(data, scale)` would be for `x.mT`. `pad_to` adds zero rows up to that multiple.
     `offsets` has the end row of each group of tokens, and no scale spans two groups. docs/quantize.md has the rest.
 
-    >>> q = quantize(torch.randn(256, 384), (1, 128))
+    >>> q = tt.quantize(torch.randn(256, 384, device="cuda"), (1, 128))
     >>> q.data.shape, q.scale.shape, q.data_t.shape, q.scale_t.shape
     (torch.Size([256, 384]), torch.Size([256, 3]), torch.Size([384, 256]), torch.Size([384, 2]))
     """
