@@ -81,6 +81,13 @@ def test_other_numbers_are_right_too(function, device, launches):
     assert len(launches) >= 5
 
 
+def test_a_changing_integer_that_no_float64_holds_is_rounded_once(device, launches):
+    x, fused = torch.ones(48, 64, device=device), tt.fuse(CHANGING["product"], strict=True)
+    for k in (2, 3, 4, 5, 2**60 + 2**36 + 1, -(2**60) - 2**36 - 1, 2**63 + 2**39 + 1):
+        assert_identical(fused(x, k), T(k * x))
+    assert len(launches) == 7
+
+
 def test_a_global_an_attribute_and_a_branch_on_a_size_never_go_stale(device, recorded, launches, monkeypatch):
     class Layer(torch.nn.Module):
         def forward(self, x):

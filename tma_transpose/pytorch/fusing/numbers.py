@@ -44,6 +44,8 @@ def converted(number: Any, dtype: torch.dtype) -> Any:
         return bool(number)
     if dtype.is_floating_point or dtype.is_complex:
         wide = torch.complex128 if dtype.is_complex else torch.float64
+        if isinstance(number, int) and -(2**63) <= number < 2**64:  # a float64 would round it a first time
+            wide = torch.int64 if number < 2**63 else torch.uint64
         return torch.tensor(number, dtype=wide, device="cpu").to(dtype).item()
     limits = torch.iinfo(dtype)
     return (int(number) - limits.min) % 2**limits.bits + limits.min
