@@ -148,6 +148,13 @@ def test_an_amax_starts_anew_on_each_call_and_keeps_a_nan(device):
     assert kernel(x)[1].isnan()
 
 
+def test_an_amax_leaves_out_the_zeros_that_tma_loads_beyond_the_edge(device):
+    x = torch.randn(72, 88, device=device) - 100
+    fd = define(lambda x: [P(x), amax(ops.add(x, 100.0))], x)
+    kernel = tt.schedule(fd, [x], tt.TransposeParams(use_tma_load=True))
+    assert_identical(kernel(x)[1], (x + 100).abs().max())
+
+
 NO_AMAX = {
     "signed": lambda x: ops.max(x, [0, 1]),
     "negated": lambda x: ops.max(ops.neg(ops.abs(x)), [0, 1]),

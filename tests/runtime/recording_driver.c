@@ -4,8 +4,9 @@
 #include <string.h>
 
 typedef struct { uint64_t address, sizes[5], pitches[4]; } Map;
+typedef struct { unsigned grid[3], block[3], shared_bytes; uint64_t stream; } Config;
 
-uint64_t current, number, launched_in, launched_function, loads;
+uint64_t current, number, launched_in, launched_function, launched_on, loads;
 unsigned grid[3];
 Map first_map;
 static uint64_t pushed_over;
@@ -30,8 +31,8 @@ int cuTensorMapEncodeTiled(Map* map, int type, int rank, uint64_t address, uint6
   return !current || address % 16;
 }
 
-int cuLaunchKernelEx(unsigned* config, uint64_t function, Map** parameters, void* extra) {
-  launched_in = current, launched_function = function, first_map = *parameters[0];
-  memcpy(grid, config, sizeof grid);
+int cuLaunchKernelEx(Config* config, uint64_t function, Map** parameters, void* extra) {
+  launched_in = current, launched_function = function, launched_on = config->stream, first_map = *parameters[0];
+  memcpy(grid, config->grid, sizeof grid);
   return 0;
 }

@@ -71,6 +71,13 @@ def test_it_launches_in_the_callers_context_if_that_is_on_the_device(current, us
     assert found == [used, used, current, 1 + (used == GREEN)]
 
 
+def test_each_launch_is_on_the_stream_that_is_current_then(library, launcher, monkeypatch):
+    for stream in (2**40, 7, 0):
+        monkeypatch.setattr(launch, "current_stream", {0: stream}.get)
+        launcher([4096, 2**30])
+        assert variable(library, "launched_on").value == stream
+
+
 def test_a_new_context_with_an_old_handle_gets_its_own_function(library, launcher):
     variable(library, "current").value = GREEN
     for number in (100, 101):

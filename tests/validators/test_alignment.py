@@ -108,6 +108,15 @@ def test_the_driver_refuses_the_same_maps():
     assert 2000 < sum(verdicts) < 18_000
 
 
+def test_a_plan_is_rejected_for_a_map_of_its_own_or_of_an_earlier_pass():
+    sound = plan_of(T, [meta(1024, 1024)])
+    load, *others = sound.tensor_maps
+    faulty = replace(sound, tensor_maps=(replace(load, address=4), *others))
+    for plan in (faulty, replace(sound, earlier=(faulty,))):
+        with pytest.raises(tt.ValidationError, match="4 bytes past a multiple of 16"):
+            validate(plan)
+
+
 def test_a_run_that_lands_at_another_offset_is_rejected():
     x = meta(1001, 1003, dtype=torch.float16)
     plan = plan_of(T, [x], method="runs")
