@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import fields
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -172,6 +173,7 @@ def test_a_sweep_of_format_1_resumes(tmp_path):
     before = path.read_text()
     command(f"sweep {SWEEP} --param tile_size1=128 --output {path}")
     assert path.read_text().startswith(before) and path.read_text().count("\n") == before.count("\n") + 1
+    assert f",{metadata.version('tma-transpose')}," in path.read_text().removeprefix(before)
 
 
 def test_a_benchmark_of_format_1_opens_whole(tmp_path):

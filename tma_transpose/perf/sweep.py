@@ -93,7 +93,7 @@ def _earlier_rows(path: Path, facts: dict[str, Any]) -> list[dict[str, Any]]:
     if "point" not in table:
         raise ValueError(f"{path} holds a benchmark, not a sweep. Choose another file.")
     for column, value in facts.items():
-        if set(table[column]) != {value}:
+        if column != "tma_transpose" and set(table[column]) != {value}:  # an upgrade strands no file
             raise ValueError(
                 f"{path} was swept with {column} {table[column].iloc[0]!r}, and this run has {value!r}. "
                 "Their rows cannot be compared, so choose another file."
