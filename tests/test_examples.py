@@ -17,9 +17,13 @@ CALLS = [name for name in tt.__all__ if inspect.isfunction(getattr(tt, name))]
 DOCSTRINGS = {name: getattr(tt, name).__doc__ for name in (*CALLS, "TransposeParams", "validators")}
 
 
-def needs(code, *gpu_words):
-    marks = {"nvfuser": ["tt.install()"], "gpu": gpu_words}
-    return [getattr(pytest.mark, name) for name, words in marks.items() if any(word in code for word in words)]
+def needs(code):
+    return [pytest.mark.nvfuser] if "tt.install()" in code else []
+
+
+def page_marks(snippets):
+    code = "".join(snippets)
+    return needs(code) + ([pytest.mark.gpu] if "cuda" in code else [])
 
 
 def run_example(name, folder):
@@ -71,7 +75,7 @@ def test_sweep_tiles(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param(page, marks=needs("".join(code), "cuda")) for page, code in SNIPPETS.items() if code]
+    "page", [pytest.param(page, marks=page_marks(code)) for page, code in SNIPPETS.items() if code]
 )
 def test_the_manuals_snippets(page, tmp_path):
     """A page's snippets share their names."""

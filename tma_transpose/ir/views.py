@@ -15,8 +15,6 @@ from tma_transpose.ir.stages import Digit, reading
 
 Walk = tuple[tuple[int, int], ...]
 
-NOT_A_RELABELLING = "a reshape cuts across axes that are not contiguous, so it does more than relabel strides"
-
 
 def walk_of(sizes: Sequence[int], strides: Sequence[int]) -> Walk:
     return walk_along(reading(sizes, strides).digits)
@@ -40,7 +38,10 @@ def common_sizes(needed: Iterable[Walk], wanted: Iterable[Walk]) -> tuple[int, .
     """The fewest axes that fit these equally long walks: all that are needed, and then as many as can be."""
     cuts = _distinct([1, *(cut for walk in needed for cut in _cuts(walk))])
     if not _nest(cuts):
-        raise Unsupported(f"its outputs share no common axes: their shapes differ, or {NOT_A_RELABELLING}")
+        raise Unsupported(
+            "its outputs share no common axes: their shapes differ, or "
+            "a reshape cuts across axes that are not contiguous, so it does more than relabel strides"
+        )
     for cut in (cut for walk in wanted for cut in _cuts(walk)):
         if _nest(finer := _distinct([*cuts, cut])):
             cuts = finer

@@ -34,17 +34,17 @@ def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
     for operation in graph.operations:
         values[operation.result] = _evaluate(expressions, operation, values, numbers)
 
-    if not all(expressions.walks(values[output.name].node) for output in graph.outputs):
+    computed = [values[output.name] for output in graph.outputs]
+    if not all(expressions.walks(value.node) for value in computed):
         raise Unsupported("an output depends on no tensor input")
-    outputs = list(zip(graph.outputs, output_orders(graph, arguments), strict=True))
-    results = [_result(output, values[output.name], order, arguments) for output, order in outputs]
-    places = sorted(
-        range(len(results)), key=lambda place: results[place].amax_dtype is not None
-    )  # as a problem has them
-    stored = [(values[graph.outputs[p].name], results[p].tensor) for p in places if results[p].amax_dtype is None]
-    if not stored:
+    outputs = zip(graph.outputs, computed, output_orders(graph, arguments), strict=True)
+    results = [_result(output, value, order, arguments) for output, value, order in outputs]
+    stores = [place for place, result in enumerate(results) if not result.amax_dtype]
+    amaxes = [place for place, result in enumerate(results) if result.amax_dtype]
+    if not stores:
         raise Unsupported("it has a reduction, and no transposed output beside it")
-    problem = expressions.problem(stored, [values[graph.outputs[p].name] for p in places[len(stored) :]])
+    problem = expressions.problem([(computed[p], results[p].tensor) for p in stores], [computed[p] for p in amaxes])
+    places = stores + amaxes  # as the problem has them
     analysis = Analysis(problem, tuple(results[p] for p in places), tuple(map(places.index, range(len(places)))))
     _refuse_views(analysis)
     _require_a_transpose(analysis)

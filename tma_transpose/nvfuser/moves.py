@@ -66,10 +66,10 @@ def _joined(
         stages = reading(shape, strides), writing(kept, strides, _corner(before, strides))
         if kept == shape:
             whole = cropped
+        elif whole is None:
+            whole = expressions.move(cropped, stages, shape)
         else:
-            whole = (
-                expressions.move(cropped, stages, shape) if whole is None else expressions.place(cropped, stages, whole)
-            )
+            whole = expressions.place(cropped, stages, whole)
     assert whole is not None
     return whole
 

@@ -25,7 +25,7 @@ SHORT_DTYPES = {
 }
 # The ops with arithmetic that take any shape and any permutation.
 RANDOM_OPS = ("add_relu", "silu_gate", "add_other_layout", "bias", "gelu_position", "two_outputs", "cast_both", "scale")
-SEGMENTED_OPS = ("segmented_relu", "segmented_add_relu")
+SEGMENTED_OPS = [name for name, operation in OPERATIONS.items() if operation.ends_in_segment_set]
 SEGMENTED_SHAPES = ("128 768", "1024 2560", "4096 5120", "16384 7168", "8 64 256", "48 200 320", "256 384 640")
 
 

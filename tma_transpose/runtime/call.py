@@ -39,7 +39,6 @@ class Call:
         self._sources = [operand.position for operand in self.plan.problem.inputs]
         self._is_in_place = any(result.overwrites is not None or result.amax_dtype for result in self._results)
         self._order = [p for p in analysis.order or range(len(self._results)) if self._results[p].is_returned]
-        self._returned = len(self._order)  # scratch comes last
         self.layouts, self.geometries, self.in_step = self.measures_for(analysis, self.plan)
 
     def measures_for(self, analysis: Analysis, plan: Plan) -> Measures:
@@ -79,7 +78,7 @@ class Call:
             outputs.append(output := self.new_result(place))
             addresses.append(output.data_ptr())
         self.launch(addresses, inputs)
-        return outputs[: self._returned]
+        return outputs[: len(self._order)]  # scratch comes last
 
     def _run_in_place(self, inputs: Sequence[Any], addresses: list[int]) -> list[torch.Tensor]:
         """An output that would overwrite what other blocks have yet to read goes through a scratch tensor."""
