@@ -71,11 +71,14 @@ inline py::object formula_among(const Val* value, std::unordered_map<const Val*,
     node.append(type.is_none() ? py::object(py::str(expr->getOpString())) : py::object(type[py::int_(1)]));
     for (Val* operand : expr->inputs()) node.append(formula_among(operand, known));
     if (auto* get = as_op<GetAttr>(expr, "GetAttr")) node.append(get->attr());
+    if (std::string name = py::str(node[0]); name == "cast" || name == "div")
+      node.append(value->isABool() ? "bool" : value->isIntegralScalar() ? "int" : "float");
   }
   return node;
 }
 
 // A host scalar as a number, ["variable", name] or [operation, operands...]. A part that recurs is one list.
+// A cast and a division end with the kind of their result.
 inline py::object formula(const Val* value) {
   std::unordered_map<const Val*, py::object> known;
   return formula_among(value, known);

@@ -9,6 +9,7 @@ from definitions import P, define, ops
 from support import assert_identical, run_python
 
 import tma_transpose as tt
+from tma_transpose.nvfuser import stock
 from tma_transpose.nvfuser.native import nv
 from tma_transpose.nvfuser.options import compiler_options
 from tma_transpose.runtime import binaries, call, nvrtc
@@ -135,6 +136,17 @@ def test_shardings_after_our_kernel_are_an_error_and_no_crash(inputs, flag, laun
     with pytest.raises(RuntimeError, match="Execute it once without the option"):
         fd.fec.get_output_shardings()
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize("disabled", [[], ["index_hoist"]])
+def test_a_declined_permute_in_place_never_reaches_stock_nvfuser_as_it_is(disabled, flag):
+    """On the CPU, stock nvFuser refuses the copy that it gets, and so no cache has run."""
+    fd = define(lambda x: [(ops.permute(x, [1, 0]), x), ops.sum(x, [0])], x := torch.ones(64, 64))
+    with pytest.raises(RuntimeError):
+        fd.execute([x], _enable_options=["tma_transpose"], _disable_options=disabled)
+    assert stock._out_of_place[fd].targets == [(0, False), (None, True)]
+    with pytest.raises(RuntimeError, match="Execute it once without the option"):
+        fd.fec.get_output_shardings()
 
 
 @pytest.mark.gpu

@@ -25,7 +25,7 @@ _is_enabled: ContextVar[bool] = ContextVar("tma_transpose", default=False)
 _scheduled: WeakKeyDictionary[Any, ScheduledFusion | str] = WeakKeyDictionary()  # or why it never can be
 _stock_execute: Callable[..., list[torch.Tensor]] = nv.FusionDefinition.execute
 _stock_shardings: Callable[[Any], Any] = nv.FusionExecutorCache.get_output_shardings
-_bypassed: WeakSet[Any] = WeakSet()  # the executor caches of fusions that may have run only on our kernels
+_bypassed: WeakSet[Any] = WeakSet()  # the executor caches that stock nvFuser may never have run
 _is_always_on = False
 
 
@@ -68,7 +68,7 @@ def _execute(
     if is_on:
         inputs = list(inputs)
         try:
-            call, arguments = _prepare(fd, inputs, device, compiler_options(tuple(enable), tuple(_disable_options)))
+            call, arguments = _prepare(fd, inputs, device, tuple(enable), tuple(_disable_options))
         except Unsupported as refusal:
             logger.info("stock nvFuser runs this fusion: %s", refusal)
         except KernelFault as fault:
@@ -83,10 +83,13 @@ def _execute(
     return execute_stock(fd, inputs, stock) if is_on else stock(fd, inputs)
 
 
-def _prepare(fd: Any, inputs: list[Any], device: Any, options: tuple[str, ...]) -> tuple[Call, list[Any]]:
+def _prepare(
+    fd: Any, inputs: list[Any], device: Any, enabled: tuple[str, ...], disabled: tuple[str, ...]
+) -> tuple[Call, list[Any]]:
+    scheduled = _scheduled.get(fd) or _first_sight(fd)  # before any refusal, since `execute_stock` needs its `fec`
+    options = compiler_options(enabled, disabled)
     if ir.is_profiling():
         raise Unsupported("nvFuser's profiler is on, and sees only its own kernels")
-    scheduled = _scheduled.get(fd) or _first_sight(fd)
     if isinstance(scheduled, str):
         raise Unsupported(scheduled)
     call, arguments = scheduled.prepare(inputs, options)
@@ -102,9 +105,9 @@ def _first_sight(fd: Any) -> ScheduledFusion | str:
         # As a first `execute` does. Callers such as Thunder look for `fec`, and the definition is fixed from here on.
         fd.fec = nv.FusionExecutorCache(fd._fusion)
         del fd._fusion
+    _bypassed.add(fd.fec)
     try:
         _scheduled[fd] = ScheduledFusion(fd)
-        _bypassed.add(fd.fec)
     except Unsupported as refusal:
         _scheduled[fd] = str(refusal)
     return _scheduled[fd]
