@@ -8,8 +8,9 @@ import tma_transpose as tt
 from tma_transpose.nvfuser.stack import why_no_nvfuser
 from tma_transpose.planning.gpu import H100
 from tma_transpose.pytorch import cast, permute, portable, quantize
-from tma_transpose.runtime import launch, shape_classes
+from tma_transpose.runtime import launch
 from tma_transpose.runtime.launch import Launcher
+from tma_transpose.runtime.shape_classes import ShapeClasses
 
 pytest.register_assert_rewrite("support", "cases", "functions", "quantizing")
 HAS_NVFUSER = why_no_nvfuser() is None
@@ -49,8 +50,9 @@ def pytest_runtest_teardown():
 
 
 @pytest.fixture
-def fresh_frontends():
-    plans = permute._planned, cast._planned, quantize._planned, shape_classes.filed_classes
+def fresh_frontends(monkeypatch):
+    monkeypatch.setattr(portable, "CLASSES", ShapeClasses())
+    plans = permute._planned, cast._planned, quantize._planned
     caches = *plans, portable.has_kernels, portable.warn_once
     for cached in caches:
         cached.cache_clear()

@@ -30,13 +30,16 @@ def make_plan(problem: Problem, gpu: Gpu, params: TransposeParams | None = None)
     return plan
 
 
-def plan_like(problem: Problem, model: Plan) -> Plan:
-    """Makes the heuristics' plan `model` again, from its own problem in symbols, and validates it.
+def plan_like(problem: Problem, model: Plan, given: TransposeParams | None) -> Plan:
+    """Makes the plan `model` again, from its own problem in symbols and the same parameters, and validates it.
 
     The run kernel's tile is kept, since pricing the candidates takes thousands of steps.
     """
-    tile = TransposeParams(tile_size1=model.params.tile_size1, tile_size2=model.params.tile_size2)
-    plan = _laid_out(problem, model.gpu, tile if model.params.method == "runs" else None)
+    if model.params.method == "runs":
+        given = (given or TransposeParams()).filled(
+            tile_size1=model.params.tile_size1, tile_size2=model.params.tile_size2
+        )
+    plan = _laid_out(problem, model.gpu, given)
     if [(one.params, one.kernel) for one in plan.passes] != [(one.params, one.kernel) for one in model.passes]:
         raise KernelFault.to_report("one shape has two plans", f"{model.gpu.name}, {problem}")
     *earlier, last = (replace(one, kernel=same.kernel) for one, same in zip(plan.passes, model.passes, strict=True))

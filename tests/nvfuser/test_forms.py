@@ -180,7 +180,7 @@ def test_other_reductions_are_left_to_stock_nvfuser(name):
 def test_a_squeeze_of_an_expanded_axis_is_no_mismatch():
     x = meta(1, 64, 64)
     fd = define(lambda x: P(ops.squeeze(ops.expand(x, [8, 64, 64]), [0], squeeze_expanded=True)), x)
-    assert tt.explain(fd, [x]).reason == "it squeezes an expanded axis"
+    assert tt.explain(fd, [x]).reason == "it squeezes or reduces an expanded axis"
 
 
 def test_sizes_that_do_not_fit_are_named():
@@ -253,3 +253,41 @@ def test_the_flag_takes_each_segmented_workload_that_moves_the_innermost_axis():
         inputs = workload.inputs("meta")
         reason = tt.explain(OPERATIONS[workload.op].definition(workload.dims, inputs), inputs).reason
         assert "not a transpose" in reason if workload.dims == (1, 0, 2) else reason is None
+
+
+@pytest.mark.parametrize(
+    ("fusion", "eager", "plans"),
+    [
+        (lambda x: ops.segment_set(rectified(swapped(x))), lambda x: T(x.relu()), 1),
+        (lambda x: P(ops.mul(x, x.size(0))), lambda x: T(x * len(x)), 1),
+        (lambda x: P(ops.slice(x, [8, 0], [x.size(0), 96], manual_normalization=True)), lambda x: T(x[8:]), 3),
+    ],
+)
+def test_new_lengths_share_a_plan_unless_nvfuser_needs_the_sizes(fusion, eager, plans, device, flag, launches):
+    inputs = [torch.randn(length, 96, device=device) for length in (168, 200, 232)]
+    fd = define(fusion, inputs[0])
+    for x in inputs:
+        assert_identical(*flag(fd, x), eager(x))
+    assert len(launches) == 3 and len(set(map(id, launches))) == plans
+
+
+@pytest.mark.parametrize(
+    ("width", "number", "expected"),
+    [
+        (lambda size, k: ops.mul(size, ops.cast(k, FLOAT)), 0.5, 25),
+        (lambda size, k: ops.mul(ops.div(size, 4.0), k), 3.0, 37),
+        (lambda size, k: ops.div(size, k), 4, 12),
+        (lambda size, k: ops.cast(k, nv.DataType.Bool), 5, 1),
+    ],
+)
+def test_a_size_may_pass_through_a_float_or_a_bool(width, number, expected, device, flag, launches):
+    x = torch.randn(40, 50, device=device)
+    fd = define(lambda x, k: P(ops.pad(x, [0, ops.cast(width(x.size(1), k), nv.DataType.Int)])), x, number)
+    assert_identical(*flag(fd, x, number), T(pad(x, (0, expected))))
+    assert len(launches) == 1
+
+
+def test_one_amax_may_be_two_outputs(device, flag, launches):
+    x = torch.randn(80, 96, device=device)
+    _, wide, narrow = flag(define(lambda x: [P(x), amax(x), ops.cast(amax(x), HALF)], x), x)
+    assert (wide, narrow) == (x.abs().max(), x.abs().max().half()) and len(launches) == 1

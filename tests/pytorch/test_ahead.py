@@ -6,6 +6,7 @@ from support import T
 
 import tma_transpose as tt
 from tma_transpose.runtime import launch
+from tma_transpose.runtime.signature import signature
 
 
 def test_later_calls_need_no_new_kernel_forward_or_backward(device, launches):
@@ -40,9 +41,25 @@ def test_every_length_then_has_a_class(device, launches, monkeypatch):
         (([torch.ones(2, 2), 3], [1], [0, 0]), ValueError, "input 1 has no axis 0"),
         (([torch.ones(2, 2)], [1], [0, 0]), ValueError, "dim has 2 entries"),
         (([torch.ones(2, 2)], [1], [None]), ValueError, "no input has an axis"),
+        (([torch.ones(2, 2).numpy()], [1]), TypeError, "input 0 must be a tensor.*from_dlpack"),
         (([torch.ones(2, 2)], [1, -1]), ValueError, "one is -1"),
     ],
 )
 def test_bad_input_is_refused_before_any_call(arguments, error, message):
     with pytest.raises(error, match=message):
         tt.compile_ahead(lambda *_: pytest.fail("it ran"), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("example", "dim"),
+    [
+        (lambda n, device: torch.zeros(2, n, 3, 4, 16, device=device)[:, :, 1], 1),
+        (lambda n, device: torch.zeros(40, 64, device=device)[:, 1 : n + 1], 1),
+        (lambda n, device: torch.zeros(n, 1, device=device).expand(n, 32), 0),
+        (lambda n, device: torch.zeros(2, 8, n, 1, device=device).permute(0, 2, 3, 1), 1),
+    ],
+)
+def test_the_zeros_have_the_examples_gaps_and_alignment(example, dim, device):
+    seen, lengths = [], (7, 24)
+    tt.compile_ahead(lambda x: seen.append(signature(x)), [example(12, device)], lengths, dim)
+    assert seen == [signature(example(length, device)) for length in lengths]

@@ -189,3 +189,22 @@ def test_packed_elements_move_as_whole_bytes_on_the_cpu_too(fresh_frontends):
     out = torch.empty(10, 6, dtype=torch.float4_e2m1fn_x2)
     for found in (tt.transpose(x.view(out.dtype)), tt.transpose(x.view(out.dtype), out=out)):
         assert found.dtype == out.dtype and torch.equal(found.view(torch.uint8), x.T)
+
+
+def test_arrays_in_other_places_are_pointed_to_from_dlpack_too():
+    x = torch.ones(4, 4)
+    with pytest.raises(TypeError, match=r"out must be a tensor.*from_dlpack"):
+        tt.transpose(x, out=x.numpy())
+    with pytest.raises(TypeError, match=r"scale must be a tensor.*from_dlpack"):
+        tt.cast_transpose(x, torch.float16, x.numpy())
+
+
+def test_dims_may_be_an_iterator_also_where_pytorch_copies():
+    x = torch.randn(4, 6)
+    assert_identical(tt.permute(x, reversed(range(2)), out=torch.zeros(6, 4)), x.T.contiguous())
+
+
+def test_a_sparse_gradient_passes_through(device, launches):
+    x, given = torch.randn(4, 6, device=device, requires_grad=True), torch.randn(6, 4, device=device)
+    (found,) = torch.autograd.grad(tt.transpose(x), x, given.to_sparse())
+    assert torch.equal(found.to_dense(), given.T) and len(launches) == 1

@@ -10,7 +10,7 @@ import torch
 from support import T, assert_identical, plan_of, summed
 
 import tma_transpose as tt
-from tma_transpose.pytorch import fuse, permute
+from tma_transpose.pytorch import fuse, permute, portable
 from tma_transpose.runtime import driver, nvrtc, shape_classes
 from tma_transpose.runtime.binaries import binary_of
 
@@ -138,7 +138,8 @@ def test_a_captured_graph_survives_the_eviction_of_its_plan(adding, launches):
     assert len(launches) == 2
     launches.clear()
     adding.forget()
-    for cached in (permute._planned, shape_classes.filed_classes, binary_of):
+    portable.CLASSES = shape_classes.ShapeClasses()  # `fresh_frontends` puts the old ones back
+    for cached in (permute._planned, binary_of):
         cached.cache_clear()
     gc.collect()
     x.normal_()
@@ -161,7 +162,7 @@ def test_ten_thousand_shapes_keep_memory_bounded(adding):
         gc.collect()
         return len(gc.get_objects()), torch.cuda.memory_allocated(), driver.load_function.cache_info().currsize
 
-    assert permute.REMEMBERED_SHAPES < 2000 * 3 // 4 and fuse.REMEMBERED_ANALYSES < 2000 // 4
+    assert permute.REMEMBERED_SHAPES < 2000 * 3 // 4 and fuse.REMEMBERED_TRACES < 2000 // 4
     objects, on_gpu, modules = run(shapes[:2000])
     later_objects, later_on_gpu, later_modules = run(shapes[2000:])
     assert later_objects - objects < 8000  # a plan that was kept would leave dozens for each shape

@@ -1,14 +1,20 @@
 """A shape that joins a class gets what planning it alone would give, and is not planned."""
 
 import gc
+import os
 import random
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
+from functions import random_function
 from quantizing import assert_same, reference
 from support import FP8, Guarded, T, assert_identical, random_bits
+from torch.nn import functional as F
 
 import tma_transpose as tt
 from tma_transpose.ir.problem import dense_strides
@@ -17,11 +23,14 @@ from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import KNOWN_GPUS
 from tma_transpose.planning.params import TransposeParams
-from tma_transpose.pytorch import cast, permute, quantize
+from tma_transpose.pytorch import cast, fuse, permute, quantize
+from tma_transpose.pytorch.fusing.execution import Kernel
+from tma_transpose.pytorch.fusing.translation import translate
 from tma_transpose.runtime import call, launch, shape_classes
 from tma_transpose.runtime.arguments import Arguments
 
 CPU = torch.device("cpu")
+FIRST_SEED = int(os.environ.get("TMA_TRANSPOSE_TEST_SEED", "0"))
 
 
 class Unlaunched:
@@ -75,47 +84,89 @@ def random_family(generator):
     return arguments, [generator.choice([1, 8, 32]) * round(2 ** generator.uniform(0, longest)) for _ in range(rank)]
 
 
+def numbers_of(tensors):
+    return [number for key in tensors if key for number in (*key[0], *key[1])]
+
+
+def class_of(analyze, tensors, *settings):
+    first = call.Call(analysis := analyze(*tensors, *settings), CPU)
+    known = shape_classes.ShapeClass(first, analyze, tensors, settings, numbers_of(tensors))
+    assert known.measures_of(*known.numbers) == first.measures_for(analysis, first.plan)
+    return known
+
+
+def admits(known, analyze, tensors, *settings):
+    """Whether it admits another shape than its first. If so, it gives what that would get alone."""
+    measures, model = known.measures_of(*numbers_of(tensors)), known.first.plan
+    if measures is None or numbers_of(tensors) == known.numbers:
+        return False
+    analysis = analyze(*tensors, *settings)
+    tile = TransposeParams(tile_size1=model.params.tile_size1, tile_size2=model.params.tile_size2)
+    alone = make_plan(analysis.problem, model.gpu, tile if model.params.method == "runs" else None)
+    assert [(p.kernel, p.shared_bytes) for p in alone.passes] == [(p.kernel, p.shared_bytes) for p in model.passes]
+    for own, first in zip(alone.tensor_maps, model.tensor_maps, strict=True):
+        assert own is first or replace(own, sizes=first.sizes, strides=first.strides) == first
+    assert [o.position for o in alone.problem.operands] == [o.position for o in model.problem.operands]
+    assert [s.position for s in alone.problem.scalars] == [s.position for s in model.problem.scalars]
+    assert (measures, analysis.arguments) == (known.first.measures_for(analysis, alone), known.first.arguments)
+    return True
+
+
 @pytest.mark.parametrize("gpu", ["h100", "gb200"])
 @pytest.mark.parametrize("seed", range(3))
 def test_every_shape_that_a_class_admits_has_its_kernels_and_passes_the_validators(
     seed, gpu, planning_only, monkeypatch
 ):
     monkeypatch.setattr(launch, "gpu_of", lambda device: KNOWN_GPUS[gpu])
-    generator, admitted, methods = random.Random(f"{seed} {gpu}"), 0, set()
+    generator, methods = random.Random(f"{seed} {gpu}"), []
     for _ in range(60):
         arguments, sizes = random_family(generator)
-        analyze, tensors, *settings = arguments(sizes)
-        numbers = [number for key in tensors if key for number in (*key[0], *key[1])]
         try:
-            known = shape_classes.ShapeClass(analyze, tensors, settings, numbers)
+            known = class_of(*arguments(sizes))
         except tt.Unsupported:
             continue
-        model = known.first.plan
-        tile = TransposeParams(tile_size1=model.params.tile_size1, tile_size2=model.params.tile_size2)
-        assert known.measures_of(*numbers) == known.first.measures_for(analyze(*tensors, *settings), model)
         for _ in range(40):  # near and far, and not only those that would be filed with it
             steps = [generator.choice([0, 0, 1, 8, 32, size]) * generator.randint(-3, 3) for size in sizes]
-            _, others, *_ = arguments([max(size + step, 1) for size, step in zip(sizes, steps, strict=True)])
-            measures = known.measures_of(*(number for key in others if key for number in (*key[0], *key[1])))
-            if measures is None or others == tensors:
-                continue
-            analysis = analyze(*others, *settings)
-            alone = make_plan(analysis.problem, model.gpu, tile if model.params.method == "runs" else None)
-            assert [(p.kernel, p.shared_bytes) for p in alone.passes] == [
-                (p.kernel, p.shared_bytes) for p in model.passes
-            ]
-            for own, first in zip(alone.tensor_maps, model.tensor_maps, strict=True):
-                assert own is first or replace(own, sizes=first.sizes, strides=first.strides) == first
-            assert measures == known.first.measures_for(analysis, alone)
-            admitted += 1
-            methods.add(model.params.method)
-    assert admitted > 200 and methods == {"tma", "registers", "runs", "blocks"}
+            if admits(known, *arguments([max(size + step, 1) for size, step in zip(sizes, steps, strict=True)])):
+                methods.append(known.first.plan.params.method)
+    assert len(methods) > 200 and set(methods) == {"tma", "registers", "runs", "blocks"}
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex values", "ignore:ComplexHalf", "ignore:.*deprecated")
+@pytest.mark.parametrize("part", range(2))
+def test_so_does_every_shape_of_a_random_function(part, planning_only, monkeypatch):
+    outlines, admitted = [], Counter()
+
+    def noting(classes, outline):
+        outlines.append((translate, [outline.numbers], outline.forms))
+        return None, ()
+
+    monkeypatch.setattr(fuse, "_launching", noting)
+    monkeypatch.setattr(Kernel, "__call__", Mock(side_effect=RuntimeError("it is only planned")))
+    for seed in range(FIRST_SEED + 60 * part, FIRST_SEED + 60 * (part + 1)):
+        function, generator, classes = random_function(seed), random.Random(seed), {}
+        grown = generator.choice(function.layouts[0][0])
+        for more in (0, 96, 192, 288, 97, 193, 289):
+            layouts = [([n + more * (n == grown) for n in shape], *rest) for shape, *rest in function.layouts]
+            inputs = [torch.empty_permuted(s, order, dtype=d).requires_grad_(g) for s, d, order, _, g in layouts]
+            outlines.clear()
+            with suppress(RuntimeError, IndexError, tt.Unsupported):  # many of its lines suit only some sizes
+                tt.fuse(function.compiled(), strict=True)(*inputs)
+            for outline in outlines:
+                alike = classes.setdefault(outline[-1], [])
+                if not (found := [known for known in alike if admits(known, *outline)]):
+                    with suppress(tt.Unsupported):
+                        alike.append(class_of(*outline))
+                admitted.update(any(o.stages for o in known.first.plan.problem.operands) for known in found)
+    assert admitted[False] > 40 and admitted[True] > 10, admitted
 
 
 def test_a_class_ends_where_a_limit_does(planning_only):
+    classes = shape_classes.ShapeClasses()
+
     def kernel(rows):
         x = (rows, 8, 32), (256, 32, 1), torch.float32, CPU, 0
-        return shape_classes.call_for(permute._analyze, (x, None), (0, 2, 1), False).plan.kernel
+        return classes.call_for(CPU, permute._analyze, (x, None), (0, 2, 1), False).plan.kernel
 
     assert kernel(2**22 - 64) == kernel(2**22 - 32) and not kernel(2**22 - 32).wide_indices
     assert kernel(2**22).wide_indices
@@ -156,6 +207,51 @@ def test_new_lengths_give_the_right_values_and_are_not_planned(check, first, dev
     assert len(planned) == 1 and len(launches) == len(lengths) * len(launches[-1].passes)
 
 
+FUSED = {
+    "sum": lambda x: T((x + x[0]).relu()),
+    "head split": lambda x: x.view(len(x), 4, -1).transpose(0, 1).contiguous(),
+    "slices": lambda x: T(x[8:] - x[:-8]),
+    "pad and join": lambda x: T(torch.cat([F.pad(x, (0, 0, 8, 8), value=3), -x[:-16]], 0)),
+    "flip": lambda x: T(x.flip(0)),
+    "constant": lambda x: T(x * (torch.arange(len(x), device=x.device) % 3)[:, None]),
+    "view of a result": lambda x: T(-x)[:, len(x) // 2 :],
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_new_lengths_of_a_fused_function_and_its_gradient_are_not_planned(name, device, planned, launches):
+    fused, counts = tt.fuse(FUSED[name], strict=True), []
+    for length in (168, 200, 232, 168):
+        x = torch.randint(-3, 4, (length, 96), device=device).float().requires_grad_()
+        launches.clear()
+        found, expected = fused(x), FUSED[name](x)
+        assert_identical(found.detach(), expected.detach())
+        assert torch.equal(*(torch.autograd.grad(y, x, expected.detach())[0] for y in (found, expected)))
+        assert len(launches) >= 2
+        counts.append(len(planned))
+    assert len(set(counts)) == 1
+
+
+def test_nor_are_those_of_a_fused_quantize_or_of_a_number_that_follows_the_length(device, planned, launches):
+    def function(x):
+        return x * len(x), tt.quantize(x.relu(), (1, 128))
+
+    fused = tt.fuse(function, strict=True)
+    for length in (136, 168, 200, 232):
+        x = torch.randn(length, 320, device=device)
+        scaled, quantized = fused(x)
+        assert_identical(scaled, x * length)
+        assert_same(quantized, reference(x.relu(), (1, 128)))
+    assert len(planned) == 2 and len(launches) == 4  # its first number is no input yet
+
+
+def test_a_class_keeps_the_parameters_that_fuse_was_given(device, planned, launches):
+    fused = tt.fuse(lambda x: T(-x), TransposeParams(method="runs", tile_size1=16, chunks_per_thread=1), strict=True)
+    for length in (137, 169, 201):
+        assert_identical(fused(x := torch.randn(length, 320, device=device)), T(-x))
+    assert len(planned) == 1 and [plan.params.tile_size1 for plan in launches] == [16] * 3
+
+
 def test_an_overlap_that_only_the_longer_shape_has_is_seen(device, planned, launches):
     memory = random_bits([2 * 232 * 320], torch.float32, device)
     for rows in (136, 232):
@@ -177,6 +273,29 @@ def test_host_memory_is_flat_from_two_thousand_shapes_to_twenty_thousand(plannin
 
     early = objects_after(shapes[:2000])
     assert objects_after(shapes[2000:20_000]) - early < 5000 and len(planned) < 100
+
+
+def test_lengths_that_were_compiled_ahead_are_neither_planned_nor_replayed(planning_only, planned, monkeypatch):
+    """Dozens of these share a file, since the run kernel takes so short an axis whole."""
+    monkeypatch.setattr(Unlaunched, "__call__", lambda *_: None, raising=False)
+    lengths = list(range(129, 256, 2))
+    tt.compile_ahead(tt.transpose, [torch.empty(4096, 8, dtype=torch.bfloat16)], [*lengths, 576], dim=1)
+    assert len(planned) > 16
+    planned.clear()
+    permute._planned.cache_clear()
+    monkeypatch.setattr(shape_classes, "replay", replay := Mock())
+    for length in (*random.Random(0).sample(lengths, len(lengths)), 576 + 128):
+        tt.transpose(torch.empty(4096, length, dtype=torch.bfloat16))
+    assert not planned and not replay.called
+
+
+def test_the_oldest_classes_are_forgotten(planning_only, planned, monkeypatch):
+    monkeypatch.setattr(shape_classes, "REMEMBERED_CLASSES", 2)
+    classes, counts = shape_classes.ShapeClasses(), []
+    for rows in (129, 131, 133, 131, 133, 129, 131, 512, 129, 1024, 131):
+        classes.call_for(CPU, permute._analyze, (((4096, rows), (rows, 1), torch.half, CPU, 0), None), (1, 0), False)
+        counts.append(len(planned))
+    assert counts == [1, 2, 3, 3, 3, 4, 5, 6, 7, 8, 9]
 
 
 @pytest.mark.gpu

@@ -123,8 +123,8 @@ def test_autocast_can_be_passed_by():
 
 
 def test_trees():
-    leaves, structure = private.tree_flatten(private.tree_map_only(int, lambda n: -n, {"a": [1, "b"], "c": (2,)}))
-    assert leaves == [-1, "b", -2] and private.tree_unflatten([7, 8, 9], structure) == {"a": [7, 8], "c": (9,)}
+    leaves, structure = private.tree_flatten({"a": [1, "b"], "c": (2,)})
+    assert leaves == [1, "b", 2] and private.tree_unflatten([7, 8, 9], structure) == {"a": [7, 8], "c": (9,)}
 
 
 def test_the_fast_paths_exist_in_a_build_for_cuda():

@@ -22,6 +22,7 @@ class Analysis:
     problem: Problem
     results: tuple[Result, ...]
     order: tuple[int, ...] = ()  # the results' places as the caller gets them, where that may differ
+    arguments: tuple[object, ...] = ()  # what to pass at each position, where the caller's inputs are not those
 
     def __post_init__(self) -> None:
         if (count := len(self.problem.operands)) > MAX_OPERANDS:

@@ -1,7 +1,7 @@
 """What a kernel has to do: operands over common axes, and the arithmetic between them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Literal
 
@@ -121,7 +121,7 @@ class Scalar:
 
     dtype: str
     position: int | None
-    value: int = 0
+    value: int = field(default=0, hash=False)  # a hash would fix a symbol
 
 
 @dataclass(frozen=True)

@@ -144,8 +144,9 @@ def _refuse_views(analysis: Analysis) -> None:
     """Stock nvFuser returns these with no kernel."""
     problem = analysis.problem
     loads = [(index, problem.inputs[int(s.detail)]) for index, s in enumerate(problem.program.steps) if s.op == "load"]
-    held = {(index, operand.strides) for index, operand in loads if not operand.stages}
+    held = [(index, operand.strides) for index, operand in loads if not operand.stages]  # a set would fix symbols
     for step, operand in zip(problem.program.results, problem.outputs, strict=True):
-        if analysis.results[operand.position].overwrites is None and (step, operand.strides) in held:
+        is_new = analysis.results[operand.position].overwrites is None and operand.role != "amax"
+        if is_new and (step, operand.strides) in held:
             raise Unsupported("an output is a view of an input or of another output, and needs no kernel")
-        held.add((step, operand.strides))
+        held.append((step, operand.strides))

@@ -58,6 +58,7 @@ class Graph:
     fusion: Fusion  # a private copy
     inputs: list[Input]
     outputs: list[Output]
+    is_dynamic: bool  # what some move amounts to is known only from the sizes
     operations: list[Operation] = field(default_factory=list)
     constants: dict[str, tuple[complex, str]] = field(default_factory=dict)
 
@@ -80,7 +81,8 @@ def read_graph(original: Fusion) -> Graph:
         if (count := sum(value.is_tensor() for value in (*inputs, *outputs))) > MAX_OPERANDS:
             raise Unsupported(f"it has {count} tensors, and the limit is {MAX_OPERANDS}")
         names = [ir.name(value) for value in inputs]
-        graph = Graph(fusion, [*map(_read_input, inputs)], [_read_output(fusion, value, names) for value in outputs])
+        results = [_read_output(fusion, value, names) for value in outputs]
+        graph = Graph(fusion, [*map(_read_input, inputs)], results, ir.is_dynamic(fusion))
         needed = {output.name for output in graph.outputs}  # the arithmetic of sizes is left to the formulas
         for expression in reversed(expressions):
             if needed.isdisjoint(map(ir.name, ir.op_outputs(expression))):
@@ -174,7 +176,7 @@ def _read_operation(expression: Val) -> Operation:
     if name == "SqueezeOp":
         axes, removed = sources[0].get_logical_domain(), ir.removed_axes(expression)
         if any(map(ir.is_expanded, compress(axes, removed))):
-            raise Unsupported("it squeezes an expanded axis")
+            raise Unsupported("it squeezes or reduces an expanded axis")
         return view("squeeze", removed)
     if name in ("ExpandOp", "ReshapeOp"):
         return view("expand" if name == "ExpandOp" else "reshape", _sizes(result))

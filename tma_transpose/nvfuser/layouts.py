@@ -14,7 +14,7 @@ def output_orders(graph: Graph, arguments: Sequence[TensorInfo | complex]) -> li
         fusion = ir.copy_fusion(graph.fusion)
     with working_on(fusion):
         try:
-            if ir.is_dynamic(fusion):
+            if graph.is_dynamic:
                 ir.concretize(fusion, [(a.sizes, a.strides) if isinstance(a, TensorInfo) else a for a in arguments])
             ir.presegment(fusion)
         except RuntimeError as error:

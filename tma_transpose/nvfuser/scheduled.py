@@ -17,13 +17,14 @@ from tma_transpose.nvfuser.renderer import FLAG_RENDERER
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime.call import Call
+from tma_transpose.runtime.shape_classes import ShapeClasses
 from tma_transpose.runtime.signature import PLAIN_TYPES, info_of, is_lazy, require_plain, signature
 
 REMEMBERED_SHAPES = 256
 
 
 class ScheduledFusion:
-    """Call it with the fusion's inputs. Other shapes than the first are planned anew, with the same parameters."""
+    """Call it with the fusion's inputs. Other shapes than the first get the same parameters."""
 
     plan: Plan  # for the inputs that `schedule` was given
 
@@ -31,7 +32,7 @@ class ScheduledFusion:
         if getattr(definition, "fusion", None) is None:
             raise Unsupported("it is not a finished FusionDefinition")
         self._graph: Graph = read_graph(definition.fusion)
-        self._params = params
+        self._classes = ShapeClasses(params)
         self._shape_scalars = self._graph.shape_scalars
         self._calls = lru_cache(REMEMBERED_SHAPES)(self._plan_call)
 
@@ -75,20 +76,32 @@ class ScheduledFusion:
 
     def _plan_call(self, key: tuple[Any, ...], options: tuple[str, ...]) -> Call | Exception:
         """A refusal is returned, so that it is remembered too."""
-        renderer = replace(FLAG_RENDERER, options=options)
+        renderer, device = replace(FLAG_RENDERER, options=options), self._device(key)
+        tensors = [item if isinstance(item, tuple) else None for item in key]
+        scalars = tuple(None if isinstance(item, tuple) else item for item in key)
         try:
-            return Call(analyze_fusion(self._graph, _described(key)), self._device(key), self._params, renderer)
+            if self._graph.is_dynamic:  # nvFuser lays out its outputs anew for each shape, and takes no symbols
+                return Call(self._analyze(*tensors, scalars), device, self._classes.params, renderer)
+            return self._classes.call_for(device, self._analyze, tensors, scalars, renderer=renderer)
         except (Unsupported, KernelFault) as refusal:
             return copy(refusal)  # without the traceback, which holds the caller's tensors
 
+    def _analyze(self, *parts: Any) -> Analysis:
+        *tensors, scalars = parts
+        return analyze_fusion(
+            self._graph, _described([x or scalar for x, scalar in zip(tensors, scalars, strict=True)])
+        )
+
     def _device(self, key: tuple[Any, ...]) -> torch.device:
-        tensors = [(d.is_cpu, item[3]) for d, item in zip(self._graph.inputs, key, strict=True) if d.is_tensor]
+        """Inputs of the wrong number or kind are left to the analysis."""
+        pairs = zip(self._graph.inputs, key, strict=False)
+        tensors = [(declared.is_cpu, item[3]) for declared, item in pairs if isinstance(item, tuple)]
         devices = {device for is_cpu, device in tensors if not is_cpu}
         if len(devices) > 1:
             raise InputMismatch(f"its tensors are on several devices: {', '.join(sorted(map(str, devices)))}")
         if any(is_cpu and device.type != "cpu" for is_cpu, device in tensors):
             raise InputMismatch("an input is declared as a CPU scalar, and is not on the CPU")
-        return torch.device(devices.pop())
+        return torch.device(devices.pop() if devices else "cpu")
 
 
 def schedule(fd: Any, inputs: Sequence[Any], params: TransposeParams | None = None) -> ScheduledFusion:
@@ -97,6 +110,6 @@ def schedule(fd: Any, inputs: Sequence[Any], params: TransposeParams | None = No
     return kernel
 
 
-def _described(key: tuple[Any, ...]) -> list[Argument]:
+def _described(key: Sequence[Any]) -> list[Argument]:
     """A scalar that no size depends on is known only by its type, so any value of that type stands in."""
     return [info_of(item) if isinstance(item, tuple) else item(1) if isinstance(item, type) else item for item in key]

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tma_transpose.ir.problem import dense_strides
+from tma_transpose.ir.problem import MAX_ALIGNMENT, dense_strides, span
+from tma_transpose.pytorch.portable import refuse_array
+from tma_transpose.runtime.shape_classes import replay_all
 from tma_transpose.runtime.torch_private import tree_flatten
 
 
@@ -17,8 +19,8 @@ def compile_ahead(
     """Calls `fn` with each length in turn, so that later calls with these shapes compile nothing.
 
     `inputs` are its arguments at any length. `dim` is the axis that changes: one for every tensor, or one for each
-    input, with None for those that stay as they are. The others become zeros, with their dtype and their order of
-    axes. If one of those requires a gradient, the backward pass runs too, and leaves every `.grad` alone.
+    input, with None for those that stay as they are. The others become zeros, with their dtype, their order of
+    axes and their gaps. If one requires a gradient, the backward pass runs too, and leaves every `.grad` alone.
 
     >>> x = torch.randn(100, 64, device="cuda")
     >>> tt.compile_ahead(lambda x: tt.quantize(x, (1, 128)), [x], range(16, 129, 16))
@@ -34,12 +36,15 @@ def compile_ahead(
         leaves = [x for x, axis in zip(given, axes, strict=True) if axis is not None and x.requires_grad]
         if results and leaves:
             torch.autograd.grad(results, leaves, list(map(torch.zeros_like, results)), allow_unused=True)
+    replay_all()
 
 
 def _check(inputs: Sequence[Any], axes: Sequence[int | None], lengths: Sequence[int]) -> None:
     if len(axes) != len(inputs):
         raise ValueError(f"dim has {len(axes)} entries, and there are {len(inputs)} inputs")
     if all(axis is None for axis in axes):
+        for place, x in enumerate(inputs):
+            refuse_array(x, f"input {place}")
         raise ValueError("no input has an axis that changes. Name one in `dim`.")
     for place, (x, axis) in enumerate(zip(inputs, axes, strict=True)):
         if axis is not None and not (isinstance(x, Tensor) and -x.dim() <= axis < x.dim()):
@@ -49,7 +54,13 @@ def _check(inputs: Sequence[Any], axes: Sequence[int | None], lengths: Sequence[
 
 
 def _zeros_like(x: Tensor, axis: int, length: int) -> Tensor:
-    sizes, order = list(x.shape), sorted(range(x.dim()), key=lambda dim: (-x.stride()[dim], -x.shape[dim]))
-    sizes[axis] = length
-    strides = dense_strides(sizes, None if x.is_contiguous() else order)
-    return x.new_empty_strided(sizes, strides).zero_().requires_grad_(x.requires_grad)
+    """An axis that lies against the one inside it still does. Any other keeps its stride, where that has room."""
+    sizes, strides = list(x.shape), list(dense_strides(x.shape) if x.is_contiguous() else x.stride())
+    sizes[axis], inside, new_inside = length, 1, 1
+    for stride, size, dim in sorted(zip(strides, x.shape, range(x.dim()), strict=True), key=lambda a: (*a[:2], -a[2])):
+        if stride:
+            strides[dim] = new_inside if stride == inside else max(stride, new_inside)
+            inside, new_inside = stride * max(size, 1), strides[dim] * max(sizes[dim], 1)
+    start = x.data_ptr() % MAX_ALIGNMENT // x.itemsize
+    zeros = x.new_zeros(start + max(span(sizes, strides), 0))
+    return zeros.as_strided(sizes, strides, start).detach().requires_grad_(x.requires_grad)

@@ -15,7 +15,7 @@ from tma_transpose.ir.problem import Scalar, dense_strides
 from tma_transpose.pytorch import shards
 from tma_transpose.pytorch.fusing.tracing import current_trace
 from tma_transpose.pytorch.permute import REMEMBERED_SHAPES, check_out, new_output, permute, refuse_overlap, transpose
-from tma_transpose.pytorch.portable import call_or_none, is_direct, is_dtensor, require_tensor
+from tma_transpose.pytorch.portable import call_or_none, is_direct, is_dtensor, refuse_array, require_tensor
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import Signature, bytes_of, dtype_name, info_of, is_lazy, signature
 
@@ -48,6 +48,7 @@ def cast_transpose(
             "cast_transpose casts a floating-point tensor of 2 or more dimensions to a floating-point dtype, "
             f"each with one number in an element, and got {x.dtype} of shape {tuple(x.shape)} to {dtype}"
         )
+    refuse_array(scale, "scale")
     tensor, number = (scale, 1.0) if isinstance(scale, Tensor) else (None, 1.0 if scale is None else float(scale))
     if tensor is not None:
         _check_scale(x, tensor)

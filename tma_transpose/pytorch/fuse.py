@@ -16,16 +16,18 @@ from tma_transpose.ir.analysis import Analysis
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100
 from tma_transpose.planning.params import TransposeParams
-from tma_transpose.pytorch.fusing.execution import Execution, Launch, Prepare
+from tma_transpose.pytorch.fusing.execution import Execution, Launch, Prepared
 from tma_transpose.pytorch.fusing.gradients import Differentiable, differentiable_bases
 from tma_transpose.pytorch.fusing.nodes import Memory
+from tma_transpose.pytorch.fusing.outline import Outline
 from tma_transpose.pytorch.fusing.steps import Reference, Step
 from tma_transpose.pytorch.fusing.tracing import NoKernels, Rejected, Trace
+from tma_transpose.pytorch.fusing.translation import translate
 from tma_transpose.pytorch.portable import has_kernels
-from tma_transpose.runtime.call import Call
+from tma_transpose.runtime.shape_classes import ShapeClasses
 from tma_transpose.runtime.torch_private import function_modes, is_observed, tree_unflatten
 
-REMEMBERED_ANALYSES = 256  # and as many traces
+REMEMBERED_TRACES = 256
 REFUSALS = (Unsupported, SetupError, KernelFault)
 
 
@@ -36,7 +38,7 @@ class Fused:
         self._roots: dict[Any, Step] = {}
         self._branches: deque[tuple[Step, Any]] = deque()
         self._causes: set[str] = set()
-        self._calls = functools.lru_cache(REMEMBERED_ANALYSES)(self._plan_call)
+        self._classes = ShapeClasses(params), ShapeClasses()  # of the forward and the backward pass
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
@@ -97,14 +99,14 @@ class Fused:
 
     def _remember(self, branch: tuple[Step, Any]) -> None:
         self._branches.append(branch)
-        if len(self._branches) > REMEMBERED_ANALYSES:
+        if len(self._branches) > REMEMBERED_TRACES:
             step, key = self._branches.popleft()
             step.following.pop(key, None)
 
     def _finish(self, trace: Trace, keys: Sequence[int], takes_device: Callable[[torch.device], bool]) -> Any:
         """A refusal is returned, so that it is remembered too."""
-        runs = takes_device is has_kernels
-        forward, backward = (self._preparing(params, runs) for params in (self.params, None))
+        prepare = _launching if takes_device is has_kernels else _only_planning
+        forward, backward = (functools.partial(prepare, classes) for classes in self._classes)
         step = trace.step
 
         def eagerly(inputs: Sequence[Tensor]) -> dict[Memory, Tensor]:
@@ -135,18 +137,6 @@ class Fused:
             return copy(refusal)
         return None
 
-    def _preparing(self, params: TransposeParams | None, runs: bool) -> Prepare:
-        def planned(analysis: Analysis, device: torch.device) -> Launch:
-            make_plan(analysis.problem, H100, params)
-            return _allocating(analysis, device)
-
-        return functools.partial(self._calls, params) if runs else planned
-
-    def _plan_call(self, params: TransposeParams | None, analysis: Analysis, device: torch.device) -> Call:
-        if not has_kernels(device):
-            raise NoKernels(f"a result is on {device}, which has no TMA kernels")
-        return Call(analysis, device, params)
-
 
 def fuse(fn: Callable[..., Any] | None = None, params: TransposeParams | None = None, strict: bool = False) -> Any:
     """Run `fn` as one kernel, with eager's dtypes and strides. Also a decorator, with or without arguments.
@@ -170,18 +160,33 @@ def analyze_function(fn: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Ana
     trace = Trace(Step(), _any_device)
     (_, _, keys), recording, kernels = trace.follow(fn, inputs, {}), trace.recording(), []
 
-    def noting(analysis: Analysis, device: torch.device) -> Launch:
+    def noting(outline: Outline) -> Prepared:
+        analysis = translate(outline.numbers, outline.forms)
+
         def launch(arguments: Sequence[Any]) -> Sequence[Tensor]:
             kernels.append((analysis, list(arguments)))
-            return _allocating(analysis, device)(arguments)
+            return _allocating(analysis, outline.device)(arguments)
 
-        return launch
+        return launch, analysis.arguments
 
     with torch.no_grad():
         Execution([recording.value(Reference(key)) for key in keys], noting, recording.amaxes)(trace.inputs)
     if not kernels:
         raise Unsupported("its results are views of its inputs, or constants, and need no kernel")
     return max(kernels, key=lambda kernel: kernel[0].problem.moved_bytes)
+
+
+def _launching(classes: ShapeClasses, outline: Outline) -> Prepared:
+    if not has_kernels(outline.device):
+        raise NoKernels(f"a result is on {outline.device}, which has no TMA kernels")
+    call = classes.call_for(outline.device, translate, [outline.numbers], outline.forms)
+    return call, call.arguments
+
+
+def _only_planning(classes: ShapeClasses, outline: Outline) -> Prepared:
+    analysis = translate(outline.numbers, outline.forms)
+    make_plan(analysis.problem, H100, classes.params)
+    return _allocating(analysis, outline.device), analysis.arguments
 
 
 def _any_device(device: torch.device) -> bool:

@@ -39,12 +39,13 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
     >>> y.shape, y.is_contiguous()
     (torch.Size([32, 8, 64]), True)
     """
+    dims = tuple(dims)
     if not is_compiling() and not is_observed() and _is_bare(x):  # the dispatcher alone costs more than an eager call
         has_gradient = x.requires_grad and torch.is_grad_enabled()
         if out is None:
-            copied: Tensor = (_copy_with_gradient if has_gradient else _copy)(x, tuple(dims), pad)
+            copied: Tensor = (_copy_with_gradient if has_gradient else _copy)(x, dims, pad)
             return copied
-        if not (pad or has_gradient) and _is_bare(out) and not out.requires_grad and _has_copied(x, tuple(dims), out):
+        if not (pad or has_gradient) and _is_bare(out) and not out.requires_grad and _has_copied(x, dims, out):
             increment_version(out)
             return out
     require_tensor(x)
@@ -184,6 +185,7 @@ def _inverse(dims: Sequence[int]) -> list[int]:
 
 
 def check_out(x: Tensor, dims: list[int], out: Tensor, pad: bool, dtype: torch.dtype, name: str = "out") -> None:
+    require_tensor(out, name)
     if pad:
         raise ValueError("pad=True sets the pitch of a new output, and out= has its own. Give one of them.")
     if is_dtensor(x) or is_dtensor(out):
@@ -233,6 +235,8 @@ def _remember_dims(ctx: Any, inputs: tuple[Tensor, Sequence[int], bool], output:
 
 def _permute_back(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
     inverse = _inverse([dim % len(ctx.dims) for dim in ctx.dims])
+    if gradient.layout is not strided:
+        return gradient.permute(inverse), None, None
     if not is_compiling() and _is_bare(gradient) and has_memory(gradient):
         return permute(gradient, inverse), None, None
     return torch.ops.tma_transpose.permute(gradient, inverse, False), None, None

@@ -5,17 +5,19 @@ import sys
 import warnings
 from collections.abc import Hashable
 from functools import cache
+from math import prod
 
 import torch
 
 from tma_transpose.errors import FaultWarning, KernelFault, SetupError, Unsupported
 from tma_transpose.runtime import launch, nvrtc
 from tma_transpose.runtime.call import Call
-from tma_transpose.runtime.shape_classes import Analyze, Tensors, call_for
+from tma_transpose.runtime.shape_classes import Analyze, ShapeClasses, Tensors
 from tma_transpose.runtime.signature import PLAIN_TYPES, is_lazy
 from tma_transpose.runtime.torch_private import is_observed
 
 logger = logging.getLogger("tma_transpose")
+CLASSES = ShapeClasses()
 
 
 @cache
@@ -30,11 +32,11 @@ def has_kernels(device: torch.device) -> bool:
 
 
 def call_or_none(analyze: Analyze, tensors: Tensors, *settings: Hashable) -> Call | None:
-    """As `call_for`, or None where PyTorch is to run it."""
+    """As `ShapeClasses.call_for`, or None where PyTorch is to run it."""
     assert tensors[0] is not None
     shape, _, _, device, _ = tensors[0]
     try:
-        return call_for(analyze, tensors, *settings) if has_kernels(device) and 0 not in shape else None
+        return CLASSES.call_for(device, analyze, tensors, *settings) if has_kernels(device) and 0 not in shape else None
     except (Unsupported, SetupError, KernelFault) as refusal:
         _report(refusal)
         return None
@@ -54,10 +56,16 @@ def warn_once(cause: str) -> None:
     warnings.warn(f"tma_transpose uses PyTorch's own kernels: {cause}", stacklevel=2)
 
 
-def require_tensor(x: object) -> None:
+def require_tensor(x: object, name: str = "x") -> None:
     if not isinstance(x, torch.Tensor):
-        remedy = ". torch.from_dlpack(x) makes one, with no copy" if hasattr(x, "__dlpack__") else ""
-        raise TypeError(f"x must be a tensor, not {type(x).__name__}{remedy}")
+        remedy = ". torch.from_dlpack makes one, with no copy" if hasattr(x, "__dlpack__") else ""
+        raise TypeError(f"{name} must be a tensor, not {type(x).__name__}{remedy}")
+
+
+def refuse_array(x: object, name: str) -> None:
+    """For what may also be a number, as an array of one element is."""
+    if hasattr(x, "__dlpack__") and prod(getattr(x, "shape", ())) != 1:
+        require_tensor(x, name)
 
 
 def is_direct(*tensors: torch.Tensor | None) -> bool:

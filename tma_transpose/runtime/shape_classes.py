@@ -4,68 +4,104 @@ A class is the shapes that take the same branches through the analysis, the heur
 Its first shape is planned as any other. When a similar one comes, that planning is written down by `symbols.replay`.
 """
 
+import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import lru_cache
 from itertools import islice, repeat
 from math import gcd
 from typing import Any
 
+import torch
+
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.ir.symbols import replay
+from tma_transpose.kernels import OWN_RENDERER
+from tma_transpose.kernels.source import Renderer
 from tma_transpose.planner import plan_like
+from tma_transpose.planning.params import TransposeParams
 from tma_transpose.runtime.call import Call, Measures
-from tma_transpose.runtime.signature import Signature
 
 # Classes are filed by the power of two below each size, and by what each size and stride shares with this number.
 # That only makes them quick to find: the guards decide.
 FILED_DIVISOR = 32
-REMEMBERED_FILES = 1024
-CLASSES_IN_A_FILE = 8
+REMEMBERED_CLASSES = 4096  # one axis of every length up to 4,000 takes as many as 400
 
-Analyze = Callable[..., Analysis]  # takes a signature or None for each tensor, and then settings
-Tensors = Sequence[Signature | None]
+Analyze = Callable[..., Analysis]  # takes the tensors, and then settings
+Tensors = Sequence[tuple[Any, ...] | None]  # each has sizes and strides, and then whatever a class is to share
+_recent: deque["weakref.ref[ShapeClass]"] = deque(maxlen=REMEMBERED_CLASSES)
 
 
 class ShapeClass:
-    def __init__(self, analyze: Analyze, tensors: Tensors, settings: Sequence[Hashable], numbers: list[int]) -> None:
-        assert tensors[0] is not None
-        self.first = Call(analyze(*tensors, *settings), tensors[0][3])
-        self._analyze, self._tensors, self._settings, self._numbers = analyze, tensors, settings, numbers
+    def __init__(
+        self, first: Call, analyze: Analyze, tensors: Tensors, settings: Sequence[Hashable], numbers: list[int]
+    ) -> None:
+        self.first, self.numbers = first, numbers
+        self._analyze, self._tensors, self._settings = analyze, tensors, settings
         self.measures_of: Callable[..., Measures | None] = self._replay_first
+        _recent.append(weakref.ref(self))
 
     def _replay_first(self, *numbers: int) -> Measures | None:
         """A shape that never has a neighbour never pays for this."""
-        self.measures_of = replay(self._plan, self._numbers)
+        self.measures_of = replay(self._plan, self.numbers)
         return self.measures_of(*numbers)
 
     def _plan(self, *numbers: int) -> Measures:
         remaining = iter(numbers)
         analysis = self._analyze(*(key and _refilled(key, remaining) for key in self._tensors), *self._settings)
-        return self.first.measures_for(analysis, plan_like(analysis.problem, self.first.plan))
+        return self.first.measures_for(analysis, plan_like(analysis.problem, self.first.plan, self.first.given))
 
 
-def call_for(analyze: Analyze, tensors: Tensors, *settings: Hashable) -> Call:
-    """As `Call(analyze(*tensors, *settings), device)`. The first tensor names the device."""
-    numbers: list[int] = []
-    label: list[Any] = []
-    for key in tensors:
-        if key is not None:
-            numbers += (*key[0], *key[1])
-            label += map(int.bit_length, key[0])
-        label.append(key and key[2:])
-    classes = filed_classes(analyze, settings, *label, *map(gcd, numbers, repeat(FILED_DIVISOR)))
-    for known in tuple(classes):  # another thread may add one. Two that add the same share one compilation.
-        if measures := known.measures_of(*numbers):
-            return known.first.resized(measures)
-    classes.appendleft(new := ShapeClass(analyze, tensors, settings, numbers))
-    return new.first
+class ShapeClasses:
+    def __init__(self, params: TransposeParams | None = None) -> None:
+        self.params = params
+        self._files: dict[Hashable, tuple[ShapeClass, ...]] = {}  # the newest first
+        self._labels: deque[Hashable] = deque()  # one for each class, the oldest first
+        self._lock = threading.Lock()
+
+    def call_for(
+        self,
+        device: torch.device,
+        analyze: Analyze,
+        tensors: Tensors,
+        *settings: Hashable,
+        renderer: Renderer = OWN_RENDERER,
+    ) -> Call:
+        """As a new Call of `analyze(*tensors, *settings)`."""
+        numbers: list[int] = []
+        label: list[Any] = [device, analyze, settings, renderer.options]
+        for key in tensors:
+            if key is not None:
+                numbers += (*key[0], *key[1])
+                label += map(int.bit_length, key[0])
+            label.append(key and key[2:])
+        file = (*label, *map(gcd, numbers, repeat(FILED_DIVISOR)))
+        for known in self._files.get(file, ()):
+            if known.numbers == numbers:
+                return known.first
+            if measures := known.measures_of(*numbers):
+                return known.first.resized(measures)
+        # Two threads that add the same class share one compilation.
+        first = Call(analyze(*tensors, *settings), device, self.params, renderer)
+        self._add(file, ShapeClass(first, analyze, tensors, settings, numbers))
+        return first
+
+    def _add(self, file: Hashable, new: ShapeClass) -> None:
+        with self._lock:
+            self._files[file] = new, *self._files.get(file, ())
+            self._labels.append(file)
+            if len(self._labels) > REMEMBERED_CLASSES:
+                oldest = self._labels.popleft()
+                if rest := self._files.pop(oldest)[:-1]:
+                    self._files[oldest] = rest
 
 
-@lru_cache(REMEMBERED_FILES)
-def filed_classes(*label: Hashable) -> deque[ShapeClass]:
-    return deque(maxlen=CLASSES_IN_A_FILE)
+def replay_all() -> None:
+    """So that no later shape waits for it."""
+    for reference in tuple(_recent):
+        if known := reference():
+            known.measures_of(*known.numbers)
 
 
-def _refilled(key: Signature, numbers: Iterator[int]) -> tuple[Any, ...]:
+def _refilled(key: tuple[Any, ...], numbers: Iterator[int]) -> tuple[Any, ...]:
     return tuple(islice(numbers, len(key[0]))), tuple(islice(numbers, len(key[1]))), *key[2:]

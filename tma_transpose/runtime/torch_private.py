@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils._device import DeviceContext
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 __all__ = [
     "REMARKS",
@@ -34,7 +34,6 @@ __all__ = [
     "lazily_signed",
     "set_grad_enabled",
     "tree_flatten",
-    "tree_map_only",
     "tree_unflatten",
     "without_autocast",
     "without_modes",
@@ -67,8 +66,9 @@ class Hollow(torch.Tensor):
     def like(cls: type[AnyHollow], layout: torch.Tensor, device: torch.device) -> AnyHollow:
         place = layout.shape, layout.stride(), layout.storage_offset()
         new: AnyHollow = torch.Tensor._make_wrapper_subclass(cls, *place, dtype=layout.dtype, device=device)
-        torch._C._set_conj(new, layout.is_conj())
-        torch._C._set_neg(new, layout.is_neg())
+        if layout.is_conj() or layout.is_neg():
+            torch._C._set_conj(new, layout.is_conj())
+            torch._C._set_neg(new, layout.is_neg())
         return new
 
     @classmethod

@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 
 from tma_transpose.errors import InvalidParams, Unsupported
-from tma_transpose.ir.analysis import Analysis
 from tma_transpose.pytorch.fusing.nodes import Memory, Node, Source, beneath, viewed
+from tma_transpose.pytorch.fusing.outline import Amax, Outline
 from tma_transpose.pytorch.fusing.stand_ins import StandIn
-from tma_transpose.pytorch.fusing.translation import Amax, Translation
 from tma_transpose.runtime.signature import bytes_of
 from tma_transpose.runtime.torch_private import has_memory, without_autocast
 
 Launch = Callable[[Sequence[Any]], Sequence[Tensor]]  # from a kernel's arguments to its results
-Prepare = Callable[[Analysis, torch.device], Launch]
+Prepared = tuple[Launch, Sequence[Any]]  # with the `arguments` of its analysis
+Prepare = Callable[[Outline], Prepared]
 Held = dict[Memory, Tensor]
 
 
@@ -107,7 +107,7 @@ class Execution:
                 if memory.make is not None:
                     yield _made_by_pytorch(memory)
                 elif (value := memory.value) is not None:
-                    key, written = (value, value.args[-1]) if value.name == "quantize" else (memory, [memory])
+                    key, written = (value, list(value.results)) if value.name == "quantize" else (memory, [memory])
                     groups[prod(value.shape), value.device][key] = written
             for (size, _), jobs in groups.items():
                 own = [amax for amax in amaxes if now == last and prod(amax.value.shape) == size]
@@ -120,8 +120,8 @@ class Execution:
         """One, unless a kernel cannot hold them all."""
         results = [memory for job in jobs for memory in job]
         try:
-            found = Translation(results, amaxes)
-            return [Kernel(self._prepare(found.analysis, results[0].device), found.arguments, results)]
+            launch, arguments = self._prepare(outline := Outline(results, amaxes))
+            return [Kernel(launch, outline.arguments(arguments), results)]
         except Unsupported as refusal:
             if len(jobs) == 1 or isinstance(refusal, InvalidParams):
                 raise
@@ -133,8 +133,8 @@ def _read_by(value: Node) -> Iterator[Memory]:
     for node in beneath([value]):
         if node.name == "load":
             yield node.args[0]
-        elif node.name == "quantize" and node.args[2] is not None:
-            yield node.args[2][0].memory
+        elif node.name == "quantize" and len(node.args) > 3:
+            yield node.args[3].memory
 
 
 def _made_by_pytorch(memory: Memory) -> Callable[[Held], None]:

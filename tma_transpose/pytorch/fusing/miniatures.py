@@ -4,16 +4,18 @@ Those depend only on the order of the strides, so the answers are eager's own in
 """
 
 from collections.abc import Callable, Sequence
-from functools import reduce
-from math import prod
+from dataclasses import dataclass
+from functools import lru_cache, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tma_transpose.pytorch.fusing.stand_ins import meta
-from tma_transpose.runtime.torch_private import tree_flatten, tree_map_only, without_modes
+from tma_transpose.pytorch.fusing.trees import mapped, tensors_in
+from tma_transpose.runtime.torch_private import without_modes
 
+REMEMBERED_ANSWERS = 4096
 # A CPU has few kernels for these, so another of their kind answers for them.
 DEPUTIES = {
     torch.bool: torch.uint8,
@@ -23,48 +25,68 @@ DEPUTIES = {
 }
 
 
-def miniature(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """Unwritten. It is dense, or has gaps, where x does."""
-    strides, inside, small_inside = [0] * x.dim(), 1, 1
-    for stride, size, axis in sorted(zip(x.stride(), x.shape, range(x.dim()), strict=True)):
-        strides[axis] = small_inside + (stride != inside) if stride else 0
-        if size > 1 and stride:
-            inside, small_inside = stride * size, strides[axis] * 2
-    return torch.empty_strided([min(size, 2) for size in x.shape], strides, dtype=dtype or x.dtype, device="cpu")
+@dataclass(frozen=True)
+class Miniature:
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
 
+    @classmethod
+    def of(cls, x: Tensor) -> "Miniature":
+        """It is dense, or has gaps, where x does."""
+        sizes = x.shape
+        strides, inside, small_inside = [0] * len(sizes), 1, 1
+        for stride, size, axis in sorted(zip(x.stride(), sizes, range(len(sizes)), strict=True)):
+            strides[axis] = small_inside + (stride != inside) if stride else 0
+            if size > 1 and stride:
+                inside, small_inside = stride * size, strides[axis] * 2
+        return cls(tuple([min(size, 2) for size in sizes]), tuple(strides), x.dtype)
 
-def layout_like(x: Tensor, memory_format: Any = None, dtype: torch.dtype | None = None) -> Tensor:
-    with without_modes():
-        small = torch.empty_like(miniature(x), memory_format=memory_format or torch.preserve_format)
-    return _enlarged(small, x.shape, dtype or x.dtype)
+    def tensor(self, deputies: dict[torch.dtype, torch.dtype]) -> Tensor:
+        small = torch.empty_strided(self.sizes, self.strides, dtype=deputies.get(self.dtype, self.dtype), device="cpu")
+        small.new_empty(0, dtype=torch.uint8).set_(small.untyped_storage()).fill_(1)  # no integer divides by zero
+        return small
 
 
 def layout_of(op: Callable[..., Tensor], shape: Sequence[int], *args: Any, **kwargs: Any) -> Tensor:
     """Of the result of `op`, which has that shape."""
+    keywords = {name: _hashable(value) for name, value in kwargs.items()}
+    insides, dtype = _answer(op, torch.get_default_dtype(), *map(_hashable, args), **keywords)
+    strides = [1] * len(shape)
+    for axis, inner in insides:
+        strides[axis] *= max(shape[inner], 1)
+    return meta(shape, strides, dtype)
+
+
+def _hashable(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return Miniature.of(item)
+    return tuple(map(_hashable, item)) if isinstance(item, list | tuple) else item
+
+
+@lru_cache(REMEMBERED_ANSWERS, typed=True)
+def _answer(
+    op: Callable[..., Tensor], default_dtype: torch.dtype, /, *args: Any, **kwargs: Any
+) -> tuple[list[tuple[int, int]], torch.dtype]:
+    """Each axis with each that lies inside it, and the dtype, which may depend on the default one."""
+
+    def real(deputies: dict[torch.dtype, torch.dtype]) -> tuple[Any, Any]:
+        found: tuple[Any, Any] = mapped(Miniature, lambda x: x.tensor(deputies), (args, kwargs))
+        return found
+
+    own: dict[torch.dtype, torch.dtype] = {}
     with without_modes():
+        given, keywords = real({})
         try:
-            small = _on_ones(op, args, kwargs, {})
-            return _enlarged(small, shape, small.dtype)
+            small = op(*given, **keywords)
         except NotImplementedError:
-            tensors = [x for x in tree_flatten((args, kwargs))[0] if isinstance(x, Tensor) and x.dtype != torch.bool]
+            tensors = [x for x in tensors_in(given, keywords) if x.dtype != torch.bool]
             dtypes = [x.dtype for x in tensors if x.dim()] or [x.dtype for x in tensors]
             if (common := reduce(torch.promote_types, dtypes or [torch.bool])) not in DEPUTIES:
                 raise
-        small = _on_ones(op, args, kwargs, {common: DEPUTIES[common]})
-    own = {DEPUTIES[common].to_real(): common.to_real(), DEPUTIES[common]: common}
-    return _enlarged(small, shape, own.get(small.dtype, small.dtype))
-
-
-def _on_ones(op: Callable[..., Tensor], args: Any, kwargs: Any, dtypes: dict[torch.dtype, torch.dtype]) -> Tensor:
-    def ones(x: Tensor) -> Tensor:
-        small = miniature(x, dtypes.get(x.dtype))
-        small.as_strided((small.untyped_storage().nbytes() // small.itemsize,), (1,)).fill_(1)
-        return small
-
-    args, kwargs = tree_map_only(Tensor, ones, (args, kwargs))
-    return op(*args, **kwargs)
-
-
-def _enlarged(small: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    axes = [(stride, max(size, 1)) for stride, size in zip(small.stride(), shape, strict=True)]
-    return meta(shape, [prod(size for inner, size in axes if inner < stride) for stride, _ in axes], dtype)
+            given, keywords = real({common: DEPUTIES[common]})
+            small = op(*given, **keywords)
+            own = {DEPUTIES[common].to_real(): common.to_real(), DEPUTIES[common]: common}
+    axes = list(enumerate(small.stride()))
+    insides = [(axis, inner) for axis, stride in axes for inner, step in axes if step < stride]
+    return insides, own.get(small.dtype, small.dtype)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.problem import dense_strides
-from tma_transpose.ir.stages import reading
 from tma_transpose.pytorch.fusing.miniatures import layout_of
+from tma_transpose.pytorch.fusing.nodes import Place
 from tma_transpose.pytorch.fusing.stand_ins import StandIn, Storage, moved
 from tma_transpose.pytorch.permute import new_output
 
@@ -64,7 +64,7 @@ def _flip(x: StandIn, dims: Sequence[int]) -> Tensor:
     new, strides, start = _new(layout_of(torch.flip, x.shape, x, dims), x.device), list(dense_strides(x.shape)), 0
     for dim in dims if x.dim() else ():
         start, strides[dim] = start + (x.shape[dim] - 1) * strides[dim], -strides[dim]
-    new.write(moved(x.read(), reading(x.shape, strides, start), tuple(x.shape)))
+    new.write(moved(x.read(), Place(tuple(x.shape), tuple(strides), start)))
     return new
 
 

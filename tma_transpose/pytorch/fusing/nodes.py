@@ -1,6 +1,6 @@
 """What a recorded function computes: values that never change, and the real tensors that hold some of them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -36,12 +36,25 @@ class Source(NamedTuple):
     views: Views = ()
 
 
+class Place(NamedTuple):
+    """Where a view's elements lie in its memory."""
+
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    start: int = 0
+
+
+def place_of(layout: Tensor) -> Place:
+    return Place(tuple(layout.shape), layout.stride(), int(layout.storage_offset()))
+
+
 @dataclass(frozen=True, eq=False)
 class Node:
     """Its name is that of a pointwise operation of ATen, or one of these, with its arguments:
 
-    load (memory, strides, start), fill (number), cast (value), move (value, stages), place (value, stages, around),
-    quantize (value, floor, offsets, recipe, the memories of all its results).
+    - load (memory, place), fill (number), cast (value), quantize (value, floor, recipe, the offsets' source and place).
+    - move (value, read, written, is_partial, around): what lies at the place `read`, once the value is at `written`,
+      or row-major if that is None. With `is_partial` it fills only some of `read`, and `around`, if any, the rest.
     """
 
     name: str
@@ -51,6 +64,7 @@ class Node:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     operand_dtype: torch.dtype | None = None  # what eager converts a pointwise operation's operands to
+    results: Sequence[Memory] = ()  # of a quantize
     is_constant: bool = field(init=False)  # it depends on no input
 
     def __post_init__(self) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.runtime.torch_private import tree_map_only
+from tma_transpose.pytorch.fusing.trees import mapped
 
 CPU = torch.device("cpu")
 ARITHMETIC = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")
@@ -75,9 +75,9 @@ def check_numbers(op: Any, args: Any, kwargs: Any, dtype: torch.dtype, device: t
             return torch.ones((4,) * bool(x.dim()), dtype=x.dtype, device=place)
         return torch.tensor([torch.iinfo(dtype).min or 2, 1, 77, torch.iinfo(dtype).max], dtype=dtype, device=place)
 
-    args, kwargs = tree_map_only(Tensor, sample, (args, kwargs))
+    args, kwargs = mapped(Tensor, sample, (args, kwargs))
     found = op(*args, **kwargs)
     if is_integer:
-        args, kwargs = tree_map_only(int, lambda n: n if fits(n, dtype) else converted(n, dtype), (args, kwargs))
+        args, kwargs = mapped(int, lambda n: n if fits(n, dtype) else converted(n, dtype), (args, kwargs))
         if not torch.equal(found, op(*args, **kwargs)):
             raise Unsupported(f"`{op.overloadpacket.__name__}` gets a number that does not fit {dtype}")

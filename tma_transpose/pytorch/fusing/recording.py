@@ -12,21 +12,20 @@ from torch import Tensor
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.problem import alignment_of, dense_strides
 from tma_transpose.ir.recipes import Recipe
-from tma_transpose.ir.stages import reading
-from tma_transpose.pytorch.fusing.miniatures import layout_like, layout_of
+from tma_transpose.pytorch.fusing.miniatures import layout_of
 from tma_transpose.pytorch.fusing.moves import MOVES
-from tma_transpose.pytorch.fusing.nodes import Memory, Node
+from tma_transpose.pytorch.fusing.nodes import Memory, Node, Place, place_of
 from tma_transpose.pytorch.fusing.numbers import check_numbers
 from tma_transpose.pytorch.fusing.pointwise import CONDITIONS, operand_dtype
 from tma_transpose.pytorch.fusing.stand_ins import StandIn, Storage, meta, moved
 from tma_transpose.pytorch.fusing.translation import POINTWISE
+from tma_transpose.pytorch.fusing.trees import mapped, tensors_in
 from tma_transpose.runtime.signature import Signature, signature
 from tma_transpose.runtime.torch_private import (
     dispatching_to,
     is_mutating,
     lazily_signed,
     tree_flatten,
-    tree_map_only,
     tree_unflatten,
 )
 
@@ -61,7 +60,7 @@ class Recorder:
             yield
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, _as_stand_in, (args, kwargs or {}))
+        args, kwargs = mapped(Tensor, _as_stand_in, (args, kwargs or {}))
         name = op.overloadpacket.__name__ if op.namespace == "aten" else op.name()
         if name == "lift_fresh":
             return args[0]
@@ -94,7 +93,7 @@ class Recorder:
         value, shape = source.read(), tuple(target.shape)
         if value.shape != shape:
             dense = meta(value.shape, dense_strides(value.shape), value.dtype)
-            value = moved(value, reading(shape, dense.expand(shape).stride()), shape)
+            value = moved(value, Place(shape, dense.expand(shape).stride()))
         if value.name == "fill":
             value = replace(value, device=target.device)
         if (value.dtype, value.device) != (target.dtype, target.device):
@@ -122,7 +121,7 @@ class Recorder:
             what = f"`{op.overloadpacket.__name__}`" if op.namespace == "aten" else f"the custom op `{op.name()}`"
             raise Unsupported(f"{what} is no move or pointwise operation that a kernel of ours has")
         device = _indexed(kwargs.get("device")) if kwargs.get("device") else _device_of(args, kwargs)
-        on_meta, keywords = tree_map_only(StandIn, lambda x: x.layout_, (args, kwargs))
+        on_meta, keywords = mapped(StandIn, lambda x: x.layout_, (args, kwargs))
         layouts, shape = tree_flatten(op(*on_meta, **keywords | ({"device": "meta"} if "device" in kwargs else {})))
         if not all(isinstance(found, Tensor) for found in layouts):
             raise Unsupported("its result is no tensor that a kernel could compute")
@@ -144,7 +143,7 @@ class Recorder:
 
 
 def _tensors(args: Any, kwargs: Any) -> list[StandIn]:
-    return [x for x in tree_flatten((args, kwargs))[0] if isinstance(x, StandIn)]
+    return list(tensors_in(args, kwargs))
 
 
 def _indexed(device: Any) -> torch.device:
@@ -199,7 +198,9 @@ def _make(name: str, args: list[Any], dtype: Any = None, device: Any = None, **o
     else:
         number = getattr(torch, kind.removesuffix("_strided"))((), dtype=dtype, device="cpu")
     if name.endswith("_like"):
-        layout = layout_like(model, order, dtype)
+        layout = layout_of(
+            torch.empty_like, model.shape, model, dtype=dtype, memory_format=order or torch.preserve_format
+        )
     elif kind == "empty_strided":
         layout = meta(args[0], args[1], number.dtype)
     else:
@@ -212,13 +213,14 @@ def _make(name: str, args: list[Any], dtype: Any = None, device: Any = None, **o
 
 def _compute(op: Any, args: Any, kwargs: Any, device: torch.device) -> StandIn:
     name, layouts = op.overloadpacket.__name__, [x.layout_ for x in _tensors(args, kwargs)]
-    shape = tuple(torch.broadcast_tensors(*layouts)[0].shape) if layouts else ()
+    shapes = {tuple(x.shape) for x in layouts} or {()}
+    shape = tuple(shapes.pop() if len(shapes) == 1 else torch.broadcast_tensors(*layouts)[0].shape)
     layout = layout_of(op, shape, *args, **kwargs)
-    dtype = operand_dtype(name, tree_map_only(StandIn, lambda x: x.layout_, args), layout.dtype)
+    dtype = operand_dtype(name, [x.layout_ if type(x) is StandIn else x for x in args], layout.dtype)
     if device.type != "cpu" and any(x.dtype != dtype for x in layouts):
         layout = _with_no_copies(op, args, kwargs, dtype, layout)
     check_numbers(op, args, kwargs, dtype, device)
-    args, kwargs = tree_map_only(StandIn, StandIn.read, (args, kwargs))
+    args, kwargs = mapped(StandIn, StandIn.read, (args, kwargs))
     return StandIn.of(Storage(layout, device, Node(name, shape, layout.dtype, device, args, kwargs, dtype)))
 
 
@@ -236,8 +238,8 @@ def _quantize(x: StandIn, floor: float, offsets: StandIn | None, maxima: Any, *f
     if offsets is not None and offsets.home.value is not None:
         raise Unsupported("it computes the offsets of `quantize`; pass them as an argument instead")
     recipe, memories = Recipe(*fields), list[Memory]()
-    args = x.read(), floor, None if offsets is None else (offsets.source(), offsets.layout_), recipe, memories
-    node = Node("quantize", tuple(x.shape), x.dtype, x.device, args)
+    groups = () if offsets is None else (offsets.source(), place_of(offsets.layout_))
+    node = Node("quantize", tuple(x.shape), x.dtype, x.device, (x.read(), floor, recipe, *groups), results=memories)
     for shape, dtype in recipe.results(x.shape, None if offsets is None else offsets.shape[0]):
         memories.append(Memory(meta(shape, dense_strides(shape), getattr(torch, dtype)), x.device, value=node))
     return [StandIn.of(Storage(memory.layout, x.device, node, memory)) for memory in memories]

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.problem import overlaps_itself, span
-from tma_transpose.ir.stages import Stage, reading, writing
-from tma_transpose.pytorch.fusing.nodes import Memory, Node, Source, Views
+from tma_transpose.pytorch.fusing.nodes import Memory, Node, Place, Source, Views, place_of
 from tma_transpose.runtime.torch_private import Hollow, without_modes
+
+META = torch.device("meta")
 
 
 @dataclass(eq=False)
@@ -84,11 +85,10 @@ class StandIn(Hollow):
         if own.dtype != home.layout.dtype:
             _write_reinterpreted(home, own, value)
             return
-        if _place(own) != _place(home.layout):
-            stages = reading(*_place(home.layout)), replace(writing(*_place(own)), is_partial=not is_whole)
+        if (written := place_of(own)) != (whole := place_of(home.layout)):
             is_alone = is_whole or (home.value is None and home.memory is None)
-            around = () if is_alone else (StandIn.of(home).read(),)
-            value = _like(home.layout, home, "move" if is_alone else "place", value, stages, *around)
+            around = None if is_alone else StandIn.of(home).read()
+            value = _like(home.layout, home, "move", value, whole, written, not is_whole, around)
         home.value, home.memory = value, None
 
     def _signed(self, value: Node) -> Node:
@@ -100,19 +100,16 @@ class StandIn(Hollow):
 
 def meta(sizes: Any, strides: Any, dtype: torch.dtype, start: int = 0) -> Tensor:
     with without_modes():
-        return torch.empty(start + max(span(sizes, strides), 0), dtype=dtype, device="meta").as_strided(
-            sizes, strides, start
-        )
+        if not start:
+            return torch.empty_strided(sizes, strides, dtype=dtype, device=META)
+        whole = torch.empty(start + max(span(sizes, strides), 0), dtype=dtype, device=META)
+        return whole.as_strided(sizes, strides, start)
 
 
-def moved(value: Node, stage: Stage, shape: tuple[int, ...]) -> Node:
+def moved(value: Node, read: Place, written: Place | None = None) -> Node:
     if value.name == "fill":
-        return Node("fill", shape, value.dtype, value.device, value.args)
-    return Node("move", shape, value.dtype, value.device, (value, (stage,)))
-
-
-def _place(layout: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    return tuple(layout.shape), layout.stride(), int(layout.storage_offset())
+        return Node("fill", read.sizes, value.dtype, value.device, value.args)
+    return Node("move", read.sizes, value.dtype, value.device, (value, read, written, False, None))
 
 
 def _like(layout: Tensor, home: Storage, name: str, *args: Any, **keywords: Any) -> Node:
@@ -124,16 +121,11 @@ def _read(home: Storage, view: Tensor) -> Node:
     if value is None:
         if home.memory is None:
             return _like(view, home, "fill", 0)
-        return _like(view, home, "load", home.memory, *_place(view)[1:])
+        return _like(view, home, "load", home.memory, place_of(view))
     if view.dtype != whole.dtype:
         return _reinterpreted(home, view)
-    if _place(view) == _place(whole):
-        return value
-    if value.name == "fill":
-        return _like(view, home, "fill", *value.args)
-    return _like(
-        view, home, "move", value, (reading(*_place(view)), replace(writing(*_place(whole)), is_partial=False))
-    )
+    read, written = place_of(view), place_of(whole)
+    return value if read == written else moved(value, read, written)
 
 
 def _reinterpreted(home: Storage, view: Tensor) -> Node:
@@ -158,7 +150,7 @@ def _is_complex_of(numbers: Tensor, parts: Tensor) -> bool:
 
 
 def _parts(numbers: Tensor) -> list[Tensor]:
-    sizes, strides, start = _place(numbers)
+    sizes, strides, start = place_of(numbers)
     return [meta(sizes, [2 * step for step in strides], numbers.dtype.to_real(), 2 * start + part) for part in (0, 1)]
 
 

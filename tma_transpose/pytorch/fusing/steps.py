@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,8 @@ from torch import Tensor
 from tma_transpose.errors import Unsupported
 from tma_transpose.pytorch.fusing.recording import Recorder, input_at
 from tma_transpose.pytorch.fusing.stand_ins import StandIn
-from tma_transpose.runtime.torch_private import Hollow, is_any_autocast_enabled, tree_map_only
+from tma_transpose.pytorch.fusing.trees import mapped
+from tma_transpose.runtime.torch_private import Hollow, is_any_autocast_enabled
 
 # These change no value, only what their tensor's name stands for.
 RENAMING = {
@@ -41,6 +43,7 @@ class Step:
     result: Any = None
     following: dict[Any, Any] = field(default_factory=dict)  # steps, refusals, and what a finished trace came to
     changing: set[Any] = field(default_factory=set)  # the calls after it whose number has changed
+    first_numbers: dict[Any, float] = field(default_factory=dict)  # of a root: for each depth and function below it
 
     def path(self) -> list["Step"]:
         steps, step = [], self
@@ -63,8 +66,8 @@ class Step:
         values: dict[int, Tensor] = {}
         for step in self.path():
             function, state, arguments = step.call
-            args, kwargs = tree_map_only(Reference, real, arguments)
-            with _in_state(*state):
+            args, kwargs = mapped(Reference, real, arguments)
+            with _in_state(state):
                 values |= step.named(RENAMING.get(function, function)(*args, **kwargs))
         return [values[key] for key in keys]
 
@@ -88,8 +91,8 @@ class Recording:
         return self.values[reference.key]
 
     def run(self, function: Any, state: tuple[Any, ...], arguments: Any) -> Any:
-        with torch.inference_mode(False), _in_state(*state):
-            args, kwargs = tree_map_only(Reference, self.value, arguments)
+        with outside_inference_mode(), _in_state(state):
+            args, kwargs = mapped(Reference, self.value, arguments)
             if function is raise_amax:
                 return self.amaxes.append((args[0], args[1].frozen()))
             if function in RENAMING and args[0].home.is_input and not args[0].views:
@@ -115,8 +118,17 @@ def current_state() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), cuda, cpu, torch.get_default_dtype()
 
 
+def outside_inference_mode() -> AbstractContextManager[Any]:
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+
+
+def _in_state(state: tuple[Any, ...]) -> AbstractContextManager[Any]:
+    """Autocast is always entered anew, to turn its cache off."""
+    return _entered(*state) if is_any_autocast_enabled() or state != current_state() else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
-def _in_state(is_grad_enabled: bool, cuda: Any, cpu: Any, default_dtype: torch.dtype) -> Iterator[None]:
+def _entered(is_grad_enabled: bool, cuda: Any, cpu: Any, default_dtype: torch.dtype) -> Iterator[None]:
     if default_dtype != torch.get_default_dtype():
         raise Unsupported("it changes the default dtype")
     with torch.set_grad_enabled(is_grad_enabled), contextlib.ExitStack() as stack:

@@ -31,8 +31,10 @@ from tma_transpose.pytorch.fusing.steps import (
     Step,
     current_state,
     listed,
+    outside_inference_mode,
     raise_amax,
 )
+from tma_transpose.pytorch.fusing.trees import mapped
 from tma_transpose.runtime.signature import require_plain
 from tma_transpose.runtime.torch_private import (
     REMARKS,
@@ -40,7 +42,6 @@ from tma_transpose.runtime.torch_private import (
     is_zero,
     set_grad_enabled,
     tree_flatten,
-    tree_map_only,
 )
 
 PROPERTIES = "shape ndim dtype device layout itemsize nbytes is_sparse is_nested is_quantized"
@@ -92,7 +93,7 @@ class Trace(TorchFunctionMode):
 
     def __init__(self, root: Step, takes_device: Callable[[torch.device], bool]) -> None:
         super().__init__()
-        self.step = root
+        self.step, self._root, self._depth = root, root, 0
         self.inputs: list[Tensor] = []
         self.branch: tuple[Step, Any] | None = None  # where it left the known steps
         self._takes_device, self._may_differentiate = takes_device, torch.is_grad_enabled()
@@ -136,7 +137,7 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in QUERIES:
-            args = tree_map_only(Handle, self._by_its_last_name, args) if self._renamed else args
+            args = mapped(Handle, self._by_its_last_name, args) if self._renamed else args
             return function(*args, **(kwargs or {}))
         if (function in REMARKS or function == REQUIRES_GRAD) and not any(type(x) is Handle for x in args):
             return function(*args, **(kwargs or {}))
@@ -153,29 +154,30 @@ class Trace(TorchFunctionMode):
         state, before = current_state(), self.step
         key = function, state, *map(self._key, args), self._key(tuple(kwargs.items())) if kwargs else None
         step = before.following.get(key)
-        if step is None and not kwargs and may_become_a_tensor(function, args) and self._has_changed(key, args[0]):
+        if step is None and not kwargs and may_become_a_tensor(function, args) and self._has_changed(key, *args):
             return self._take_step(*with_a_tensor(function, *args), kwargs)
         if step is None or self._recording:
-            arguments = tree_map_only(Tensor, lambda x: Reference(self._key(x)), (args, kwargs))
+            arguments = mapped(Tensor, lambda x: Reference(self._key(x)), (args, kwargs))
             step = before.following[key] = self._record((function, state, arguments))
             self.branch = self.branch or (before, key)
         if isinstance(step, Unsupported):
             raise copy(step)
         self.step = step
+        self._depth += 1
         if function in RENAMING:
             self._renamed[args[0].key] = step.result
         if function in RENAMING or step.result is ITS_ARGUMENT:
             return args[0]
         if self._recording:
-            return tree_map_only(Handle, lambda handle: self._lend(handle, before, key), step.result)
+            return mapped(Handle, lambda handle: self._lend(handle, before, key), step.result)
         return step.result
 
-    def _has_changed(self, key: tuple[Any, ...], x: Tensor) -> bool:
-        """Whether this call was made here with another number. A constant stays one, since PyTorch may need it."""
+    def _has_changed(self, key: tuple[Any, ...], x: Tensor, number: float) -> bool:
+        """Whether this call has had another number, at any shape. A constant stays one, since PyTorch may need it."""
         before, call = self.step, (key[0], key[2] if type(x) is Handle else None)
         if call not in before.changing:
-            is_repeated = any(other[:3] == key[:3] for other in tuple(before.following))
-            if not is_repeated or self.recording().value(Reference(key[2])).home.is_constant:
+            is_same = self._root.first_numbers.setdefault((self._depth, key[0]), number) == number
+            if is_same or self.recording().value(Reference(key[2])).home.is_constant:
                 return False
             before.changing.add(call)
         return True
@@ -191,13 +193,13 @@ class Trace(TorchFunctionMode):
         if call[0] not in WITHOUT_A_TENSOR and not all(type(x) is StandIn or x is ITS_ARGUMENT for x in listed(result)):
             return Unsupported("its result is no tensor that a kernel could compute")
         step = Step(
-            self.step, call, tree_map_only(StandIn, self._handle, tuple(result) if isinstance(result, list) else result)
+            self.step, call, mapped(StandIn, self._handle, tuple(result) if isinstance(result, list) else result)
         )
         recording.values |= step.named(result)
         return step
 
     def _handle(self, like: Tensor) -> Handle:
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             handle = Handle.like(like, like.device)
         handle.key = id(handle)
         handle.requires_grad = self._may_differentiate and (like.is_floating_point() or like.is_complex())

@@ -1,10 +1,10 @@
-"""Recorded values -> the Analysis of one kernel.
+"""An outline -> the Analysis of one kernel.
 
 Half and fp8 values are held in float32, and rounded only for a result, a cast, a join or a step function.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,67 +18,68 @@ from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.operations import result_dtype
 from tma_transpose.ir.problem import MAX_OPERATIONS, Scalar, overlaps_itself
 from tma_transpose.ir.quantization import analyze_quantize
+from tma_transpose.ir.recipes import Recipe
+from tma_transpose.ir.stages import reading, writing
 from tma_transpose.pytorch.fusing.derivatives import DERIVATIVES
-from tma_transpose.pytorch.fusing.nodes import Memory, Node, Source, beneath
+from tma_transpose.pytorch.fusing.nodes import Node, beneath
 from tma_transpose.pytorch.fusing.numbers import ARITHMETIC, converted
+from tma_transpose.pytorch.fusing.outline import Given, Numbers, nodes_of
 from tma_transpose.pytorch.fusing.pointwise import CONDITIONS, ROUND_NUMBERS, SPELLINGS, STEP_FUNCTIONS
 from tma_transpose.runtime.signature import dtype_name
 
 POINTWISE = SPELLINGS | DERIVATIVES
 
 
-@dataclass(frozen=True, eq=False)
-class Amax:
-    cell: Source
-    value: Node
+def translate(numbers: tuple[Numbers, Numbers], forms: Sequence[Any]) -> Analysis:
+    """Of an outline, from its sizes and steps. Its `arguments` are numbers and Givens, whatever the sizes."""
+    return Translation(nodes_of(forms, *numbers)).analysis
 
 
 class Translation:
-    """`arguments` has a number or a Source for each argument of the kernel.
+    """Numbers are arguments, so that their values never shape a kernel."""
 
-    Numbers are arguments, so that their values never shape a kernel.
-    """
-
-    def __init__(self, outputs: Sequence[Memory], amaxes: Sequence[Amax] = ()) -> None:
-        """The results of a `quantize` come last among the outputs, all of them."""
-        plain = [(m.value, m.layout) for m in outputs if m.value is not None and m.value.name != "quantize"]
-        measured = [amax.value for amax in amaxes]
-        used = beneath([*(memory.value for memory in outputs if memory.value), *measured])
-        quantized = [node for node in used if node.name == "quantize"]
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        plain, amaxes, quantized = ([n for n in nodes if n.name == name] for name in ("store", "amax", "quantize"))
+        used, measured = nodes[: len(nodes) - len(plain) - len(amaxes)], [amax.args[0] for amax in amaxes]
         if len(quantized) + bool(measured) > 1:
             raise Unsupported("it takes an amax beside `quantize`, and one kernel does one of them")
         if (operations := sum(node.name in POINTWISE for node in used)) > MAX_OPERATIONS:
             raise Unsupported(f"it has {operations} operations, and the limit is {MAX_OPERATIONS}")
-        self.device, self.arguments = outputs[0].device, list[Any]()
-        self._expressions, self._values, self._positions = Expressions(), dict[Node, Value](), dict[Memory, int]()
-        self._is_copy = not amaxes and all(node.name in ("load", "move") for node in used)
+        self.device, self._arguments = (plain or quantized)[0].device, list[Any]()
+        self._expressions, self._values, self._positions = Expressions(), dict[Node, Value](), dict[Given, int]()
+        self._is_copy = not amaxes and all(node.name == "load" or _is_plain_move(node) for node in used)
         self._exact = set(
             beneath([*(source for node in used if _is_step_function(node) for source in node.sources), *measured])
         )
         for node in (node for node in used if node.name != "quantize" and not _holds_a_number(node)):
             self._value(node)  # sources first, so that it never goes deep
-        if any(overlaps_itself(layout.shape, layout.stride()) for _, layout in plain):
-            raise Unsupported("a result overlaps itself")
-        results = [Result(_info(layout)) for _, layout in plain]
-        stores = [
-            (self._narrowed(self._value(node), node), replace(result.tensor, dtype=self._dtype(node.dtype)))
-            for (node, _), result in zip(plain, results, strict=True)
-        ]
+        results, stores = list[Result](), list[tuple[Value, TensorInfo]]()
+        for store in plain:
+            node, (sizes, strides, _) = store.args
+            if overlaps_itself(sizes, strides):
+                raise Unsupported("a result overlaps itself")
+            results.append(Result(TensorInfo(sizes, strides, dtype_name(store.dtype))))
+            stores.append(
+                (self._narrowed(self._value(node), node), TensorInfo(sizes, strides, self._dtype(node.dtype)))
+            )
         if quantized:
-            self.analysis = self._quantize(quantized[0], stores)
+            analysis = self._quantize(stores, *quantized[0].args)
         else:
-            results += (amax_result(self._argument(amax.cell)) for amax in amaxes)
-            problem = self._expressions.problem(stores, [self._value(node) for node in measured])
-            self.analysis = Analysis(problem, tuple(results))
+            results += (amax_result(self._argument(amax.args[1])) for amax in amaxes)
+            analysis = Analysis(self._expressions.problem(stores, list(map(self._value, measured))), tuple(results))
+        self.analysis = replace(analysis, arguments=tuple(self._arguments))
 
-    def _quantize(self, node: Node, others: Sequence[tuple[Value, TensorInfo]]) -> Analysis:
-        x, floor, offsets, recipe, _ = node.args
-        groups = None if offsets is None else (self._argument(offsets[0]), _info(offsets[1]))
+    def _quantize(
+        self, others: Sequence[tuple[Value, TensorInfo]], x: Node, floor: float, recipe: Recipe, *offsets: Any
+    ) -> Analysis:
+        groups = (
+            (self._argument(offsets[0]), TensorInfo(offsets[1].sizes, offsets[1].strides, "int32")) if offsets else None
+        )
         return analyze_quantize(self._expressions, self._value(x), recipe, self._argument(floor), groups, others=others)
 
     def _argument(self, item: Any) -> int:
-        self.arguments.append(item)
-        return len(self.arguments) - 1
+        self._arguments.append(item)
+        return len(self._arguments) - 1
 
     def _dtype(self, dtype: torch.dtype) -> str:
         if self._is_copy:
@@ -110,17 +111,19 @@ class Translation:
         value = self._value(node.args[0])
         if node.name == "cast":
             return self._narrowed(value, node)
-        if node.name == "move":
-            return self._expressions.move(value, node.args[1], node.shape)
-        around = self._narrowed(self._value(node.args[2]), node)
-        return self._expressions.place(self._narrowed(value, node), node.args[1], around)
+        _, read, written, is_partial, around = node.args
+        stages = [reading(*read), *([replace(writing(*written), is_partial=is_partial)] if written else [])]
+        if around is None:
+            return self._expressions.move(value, stages, node.shape)
+        around = self._narrowed(self._value(around), node)
+        return self._expressions.place(self._narrowed(value, node), stages, around)
 
     def _load(self, node: Node) -> Value:
-        (memory, strides, start), dtype = node.args, self._dtype(node.dtype)
+        (memory, (_, strides, start)), dtype = node.args, self._dtype(node.dtype)
         if memory not in self._positions:
-            self._positions[memory] = self._argument(Source(memory))
+            self._positions[memory] = self._argument(memory)
         if memory.device != self.device:
-            if memory.layout.dim() or memory.layout.dtype != node.dtype:
+            if memory.rank or memory.dtype != node.dtype:
                 raise Unsupported("its tensors are not all on one device")
             scalar = self._expressions.scalar(Scalar(dtype, self._positions[memory]), is_cpu_tensor=True)
             return replace(scalar, shape=node.shape)
@@ -144,7 +147,7 @@ class Translation:
                 return argument
             if takes_numbers and _holds_a_number(argument):
                 views: Any = *[partial(Tensor.to, dtype=dtype)] * rounds_numbers, Tensor.item
-                return expressions.scalar(Scalar(working, self._argument(Source(argument.args[0], views))))
+                return expressions.scalar(Scalar(working, self._argument(replace(argument.args[0], views=views))))
             value = self._value(argument)
             if CONDITIONS.get(node.name) == place:
                 return expressions.cast(value, "bool")
@@ -169,13 +172,13 @@ class Translation:
 
 def _holds_a_number(node: Node) -> bool:
     """The host converts it as it does a number, so that both make the same kernel."""
-    if node.name != "load" or (memory := node.args[0]).position is None:
+    if node.name != "load" or not (memory := node.args[0]).is_input:
         return False
-    return node.device.type == "cpu" and not memory.layout.dim() and memory.layout.dtype == node.dtype == torch.float64
+    return node.device.type == "cpu" and not memory.rank and memory.dtype == node.dtype == torch.float64
 
 
-def _info(layout: Tensor) -> TensorInfo:
-    return TensorInfo(tuple(layout.shape), layout.stride(), dtype_name(layout.dtype))
+def _is_plain_move(node: Node) -> bool:
+    return node.name == "move" and node.args[-1] is None
 
 
 def _is_step_function(node: Node) -> bool:

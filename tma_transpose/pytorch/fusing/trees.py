@@ -1,0 +1,25 @@
+"""A call's arguments, in their lists, tuples and dicts. PyTorch's pytree would take half the time of a recording."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+
+def mapped(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
+    """With `function` applied to each leaf of this kind."""
+    if (own := type(tree)) is tuple or own is list:
+        return own([mapped(kind, function, item) for item in tree])
+    if own is dict:
+        return {key: mapped(kind, function, item) for key, item in tree.items()}
+    if isinstance(tree, kind):
+        return function(tree)
+    return mapped(kind, function, tuple(tree)) if isinstance(tree, tuple | list) else tree
+
+
+def tensors_in(args: Iterable[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
+    for item in (*args, *kwargs.values()):
+        if isinstance(item, tuple | list):
+            yield from tensors_in(item, {})
+        elif isinstance(item, Tensor):
+            yield item
