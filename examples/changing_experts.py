@@ -13,7 +13,7 @@ import tma_transpose as tt
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 EXPERTS, HIDDEN = (64, 4096) if DEVICE == "cuda" else (4, 32)
-COUNTS = range(256, 1025)
+COUNTS = range(256, 2305) if DEVICE == "cuda" else range(8, 40)
 FP8, SCALE = torch.float8_e4m3fn, 16.0
 Cast = Callable[[Tensor], tuple[Tensor, Tensor]]
 

@@ -99,5 +99,5 @@ def test_bench_stores_every_candidate(tmp_path):
 
 @pytest.mark.gpu
 def test_bench_draws_the_seeds_fused_workloads(tmp_path):
-    assert "median" in command(f"bench --random 2 --seed 5 --fused --peer eager --output {tmp_path / 'results.csv'}")
-    assert set(read_results(tmp_path / "results.csv")["name"]) == {w.name for w in random_workloads(2, 5, fused=True)}
+    assert "median" in command(f"bench --random 2 --seed 2 --fused --peer eager --output {tmp_path / 'results.csv'}")
+    assert set(read_results(tmp_path / "results.csv")["name"]) == {w.name for w in random_workloads(2, 2, fused=True)}

@@ -41,14 +41,14 @@ def _taking_turns(function: Callable[..., Any], turns: Iterator[Sequence[Any]]) 
 
 def repeated_calls(device: str) -> dict[str, tuple[Job, Job]]:
     x, y = torch.randn(2, LENGTHS[0], COLUMNS, dtype=torch.bfloat16, device=device)
-    out, leaf = x.T.contiguous(), x.clone().requires_grad_()
+    (ours, theirs), leaf = x.new_zeros(2, *x.T.shape), x.clone().requires_grad_()
     scaling, eager_scaling = (
         _taking_turns(function, ((x, number) for number in count(0.5)))
         for function in (tt.fuse(_scaled, strict=True), _scaled)
     )
     return {
         "permute": (lambda: tt.permute(x, (1, 0)), lambda: x.permute((1, 0)).contiguous()),
-        "permute with out=": (lambda: tt.permute(x, (1, 0), out=out), lambda: out.copy_(x.permute((1, 0)))),
+        "permute with out=": (lambda: tt.permute(x, (1, 0), out=ours), lambda: theirs.copy_(x.permute((1, 0)))),
         "permute with a gradient": (lambda: tt.permute(leaf, (1, 0)), lambda: leaf.permute((1, 0)).contiguous()),
         "fuse": (partial(tt.fuse(_add_relu, strict=True), x, y), partial(_add_relu, x, y)),
         "fuse with a new number": (scaling, eager_scaling),

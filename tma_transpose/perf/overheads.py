@@ -32,8 +32,9 @@ FIRST_CALLS = {
     "fuse": ("import tma_transpose as tt; tt.fuse(fused, strict=True)(x)", "torch.compile(fused)(x)"),
 }
 EVERY_LENGTH = """
-import torch, tma_transpose as tt
-tt.compile_ahead(tt.transpose, [torch.empty(1, 4096, device="cuda", dtype=torch.bfloat16)], range(1, 4001))
+import random, torch, tma_transpose as tt
+lengths = random.Random({}).sample(range(1, 4001), 4000)
+tt.compile_ahead(tt.transpose, [torch.empty(1, 4096, device="cuda", dtype=torch.bfloat16)], lengths)
 """
 
 
@@ -67,11 +68,11 @@ def _first_call(statement: str) -> float:
 
 
 def _compiles() -> tuple[int, int]:
-    """The kernels that one process writes into an empty cache, and those that a second then writes."""
+    """The kernels that one process writes into an empty cache, and those that a second writes, in another order."""
     written: list[set[tuple[Path, int]]] = []
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {"TMA_TRANSPOSE_CACHE": folder}
-        for _ in range(2):
-            subprocess.check_call([sys.executable, "-c", EVERY_LENGTH], env=environment)
+        for seed in range(2):
+            subprocess.check_call([sys.executable, "-c", EVERY_LENGTH.format(seed)], env=environment)
             written.append({(path, path.stat().st_mtime_ns) for path in Path(folder, "kernels").iterdir()})
     return len(written[0]), len(written[1] - written[0])
