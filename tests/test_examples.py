@@ -14,7 +14,10 @@ import tma_transpose as tt
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
 CALLS = [name for name in tt.__all__ if inspect.isfunction(getattr(tt, name))]
-DOCSTRINGS = {name: getattr(tt, name).__doc__ for name in (*CALLS, "TransposeParams", "validators")}
+DOCSTRINGS = {name: getattr(tt, name).__doc__ for name in (*CALLS, "TransposeParams")} | {
+    f"validators.{name}": getattr(tt.validators, name).__doc__ for name in tt.validators.__all__
+}
+DOCSTRINGS["validators.check_broadcast_interference"] = DOCSTRINGS["axis_graph"]  # one example shows both
 
 
 def needs(code):
@@ -82,6 +85,13 @@ def test_the_manuals_snippets(page, tmp_path):
     assert run_python("\n".join([*SNIPPETS[page], "print('the end')"]), tmp_path).endswith("the end")
 
 
+@pytest.mark.parametrize("page", ["README.md", "fuse.md", "quantize.md"])
+def test_the_snippets_of_the_pytorch_calls_also_hold_on_a_cpu(page, tmp_path):
+    """There PyTorch gives the values, so this checks the calls and not the kernels."""
+    code = "\n".join([*SNIPPETS[page], "print('the end')"]).replace('"cuda"', '"cpu"')
+    assert run_python(code, tmp_path).endswith("the end")
+
+
 @pytest.mark.parametrize("name", [pytest.param(name, marks=needs(text)) for name, text in DOCSTRINGS.items()])
 def test_each_public_call_has_an_example_that_holds(name, device, launches, request):
     text = DOCSTRINGS[name]
@@ -93,5 +103,5 @@ def test_each_public_call_has_an_example_that_holds(name, device, launches, requ
         text.replace('"cuda"', f'"{device}"'), {"torch": torch, "tt": tt}, name, None, None
     )
     assert any(f"tt.{name}" in step.source for step in example.examples)
-    assert doctest.DocTestRunner(verbose=False).run(example).failed == 0
+    assert doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS).run(example).failed == 0
     assert bool(launches) == ('"cuda"' in text)

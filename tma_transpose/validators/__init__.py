@@ -1,11 +1,4 @@
-"""Checks for the faults that TMA does not report. None needs a GPU. docs/validators.md says what each promises.
-
->>> x = torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")
->>> plan = tt.explain(lambda x: x.T.contiguous(), [x]).plan
->>> tt.validators.validate(plan)
->>> tt.validators.bank_conflict_ways(plan), tt.validators.tma_aligned_size(4097, itemsize=4)
-(1, 4100)
-"""
+"""Checks for the faults that TMA does not report. None needs a GPU. docs/validators.md says what each promises."""
 
 from tma_transpose.validators.alignment import check_tensor_map, check_tma_alignment, tma_aligned_size
 from tma_transpose.validators.bank_conflicts import bank_conflict_ways, bank_map, check_bank_conflicts

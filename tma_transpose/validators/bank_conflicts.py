@@ -50,11 +50,24 @@ def _costs(plan: Plan) -> list[AccessCost]:
 
 
 def bank_conflict_ways(plan: Plan) -> int:
-    """The worst access, over all warps and loop iterations. 1 is clean."""
+    """The worst access, over all warps and loop iterations. 1 is clean.
+
+    >>> plan = tt.explain(lambda x: x.T.contiguous(), [torch.empty(4096, 4096, device="meta")]).plan
+    >>> tt.validators.bank_conflict_ways(plan)
+    1
+    """
     return max((cost.ways for cost in _costs(plan)), default=1)
 
 
 def check_bank_conflicts(plan: Plan, max_ways: int = 1) -> None:
+    """Raises if some access conflicts more ways than that.
+
+    >>> params = tt.TransposeParams(interleave_rows=False)
+    >>> plan = tt.explain(lambda x: x.T.contiguous(), [torch.empty(4096, 4096, device="meta")], params).plan
+    >>> tt.validators.check_bank_conflicts(plan)
+    Traceback (most recent call last):
+    tma_transpose.errors.ValidationError: ... conflict 4 ways, and the limit is 1
+    """
     for cost in _costs(plan):
         if cost.ways > max_ways:
             raise ValidationError(
@@ -64,7 +77,13 @@ def check_bank_conflicts(plan: Plan, max_ways: int = 1) -> None:
 
 
 def bank_map(plan: Plan) -> str:
-    """Draws the worst phase of each access: a column for each bank, a row for each pass, and lanes in the cells."""
+    """Draws the worst phase of each access: a column for each bank, a row for each pass, and lanes in the cells.
+
+    >>> plan = tt.explain(lambda x: x.T.contiguous(), [torch.empty(4096, 4096, device="meta")]).plan
+    >>> print(tt.validators.bank_map(plan))
+    input 0...
+    bank      0  1  2  3...
+    """
     drawings = []
     for access in plan.kernel.shared_accesses():
         ways = phase_ways(access)

@@ -13,7 +13,11 @@ logger = logging.getLogger("tma_transpose")
 
 
 def validate(plan: Plan) -> None:
-    """Bank conflicts cost only time, so they are logged. The axis graph is checked when nvFuser has scheduled it."""
+    """Bank conflicts cost only time, so they are logged. The axis graph is checked when nvFuser has scheduled it.
+
+    >>> plan = tt.explain(lambda x: x.T.contiguous(), [torch.empty(4096, 4096, device="meta")]).plan
+    >>> tt.validators.validate(plan)
+    """
     for earlier in plan.earlier:
         validate(earlier)
     for operand, tensor_map in zip(plan.problem.operands, plan.tensor_maps, strict=True):

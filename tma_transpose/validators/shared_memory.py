@@ -9,6 +9,11 @@ from tma_transpose.planning.plan import Buffer, arena_bytes
 
 
 def check_shared_memory(buffers: Sequence[Buffer], gpu: Gpu = H100, static_bytes: int = 0) -> None:
+    """Raises unless the buffers are aligned, lie apart, and fit a block.
+
+    >>> plan = tt.explain(lambda x: x.T.contiguous(), [torch.empty(4096, 4096, device="meta")]).plan
+    >>> tt.validators.check_shared_memory(plan.kernel.buffers, plan.gpu)
+    """
     if static_bytes:
         raise ValidationError(f"the kernel has {static_bytes} bytes of static shared memory, which shift the arena")
     for buffer in buffers:
