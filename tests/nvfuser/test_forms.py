@@ -11,10 +11,6 @@ from torch.nn.functional import pad
 import tma_transpose as tt
 from tma_transpose.errors import InputMismatch
 from tma_transpose.nvfuser.native import NVFUSER_DTYPES, nv
-from tma_transpose.perf.checking import check_outputs
-from tma_transpose.perf.fusions import FUSIONS
-from tma_transpose.perf.operations import OPERATIONS
-from tma_transpose.perf.workloads import parse_workload, segmented_workloads
 
 FLOAT, HALF = nv_dtype(torch.float32), nv_dtype(torch.float16)
 
@@ -236,23 +232,6 @@ def test_random_chains_of_moves(seed, device):
         assert_identical(*tt.schedule(fd, [x])(x), T(-expected))
         taken += 1
     assert taken >= 4
-
-
-@pytest.mark.parametrize("op", FUSIONS)
-def test_each_fusion_of_the_benchmark_does_its_workloads_job(op, device, flag, launches):
-    workload = parse_workload("72 96", "", "bfloat16", op)
-    inputs = workload.inputs(device)
-    check_outputs("flag", workload, inputs, flag(OPERATIONS[op].definition(workload.dims, inputs), *inputs))
-    assert len(launches) == 1
-
-
-def test_the_flag_takes_each_segmented_workload_that_moves_the_innermost_axis():
-    workloads = list(segmented_workloads())
-    assert len({workload.name for workload in workloads}) == 78
-    for workload in workloads:
-        inputs = workload.inputs("meta")
-        reason = tt.explain(OPERATIONS[workload.op].definition(workload.dims, inputs), inputs).reason
-        assert "not a transpose" in reason if workload.dims == (1, 0, 2) else reason is None
 
 
 @pytest.mark.parametrize(

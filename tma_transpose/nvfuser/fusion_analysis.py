@@ -1,8 +1,6 @@
 """A fusion's graph and one call's arguments -> the Problem, and the outputs to allocate."""
 
 from collections.abc import Sequence
-from numbers import Complex, Integral, Real
-from string import digits
 from typing import Any
 
 from tma_transpose.errors import InputMismatch, Unsupported
@@ -10,13 +8,11 @@ from tma_transpose.ir.analysis import Analysis, Result
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.problem import Scalar, dense_strides, overlaps_itself
 from tma_transpose.nvfuser.formulas import evaluate
-from tma_transpose.nvfuser.graph import Graph, Input, Operation, Output
+from tma_transpose.nvfuser.graph import Graph, Operation, Output
+from tma_transpose.nvfuser.inputs import Argument, bind
 from tma_transpose.nvfuser.layouts import output_orders
 from tma_transpose.nvfuser.moves import EMPTY, moved
 from tma_transpose.planning.sides import is_transpose
-
-Argument = TensorInfo | complex
-SCALAR_KINDS: dict[str, type] = {"bool": bool, "int": Integral, "uint": Integral, "complex": Complex}
 
 
 def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
@@ -26,7 +22,7 @@ def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
     expressions, numbers = Expressions(), dict[str, Any]()
     values = {name: expressions.constant(*constant) for name, constant in graph.constants.items()}
     for position, (declared, argument) in enumerate(zip(graph.inputs, arguments, strict=True)):
-        values[declared.name] = _bind(expressions, position, declared, argument, numbers)
+        values[declared.name] = bind(expressions, position, declared, argument, numbers)
     for name in numbers.keys() - values.keys():
         values[name] = expressions.scalar(Scalar("int64", None, numbers[name]))
     if any(isinstance(argument, TensorInfo) and 0 in argument.sizes for argument in arguments):
@@ -68,46 +64,6 @@ def _require_a_transpose(analysis: Analysis) -> None:
     reorders = any(i.is_tiled and i.axes_inside_out != o.axes_inside_out for i in problem.inputs for o in in_place)
     if not is_transpose(problem) and not reorders:
         raise Unsupported("it is not a transpose: all its tiled tensors have the same innermost axis")
-
-
-def _bind(
-    expressions: Expressions, position: int, declared: Input, argument: Argument, numbers: dict[str, Any]
-) -> Value:
-    if not declared.is_tensor:
-        if not isinstance(argument, SCALAR_KINDS.get(declared.dtype.rstrip(digits), Real)):
-            raise InputMismatch(f"input {position} is declared as a {declared.dtype} scalar, and got {argument!r}")
-        numbers[declared.name] = argument
-        return expressions.scalar(Scalar(declared.dtype, position))
-    if not isinstance(argument, TensorInfo):
-        raise InputMismatch(f"input {position} is declared as a tensor, and got {argument!r}")
-    if (argument.dtype, len(argument.sizes)) != (declared.dtype, len(declared.sizes)):
-        raise InputMismatch(
-            f"input {position} is declared as {declared.dtype} with {len(declared.sizes)} axes, "
-            f"and got {argument.dtype} with {len(argument.sizes)}"
-        )
-    for axis, (size, actual) in enumerate(zip(declared.sizes, argument.sizes, strict=True)):
-        expected = numbers.setdefault(size[1], actual) if isinstance(size, list) else size
-        if expected != actual:
-            raise InputMismatch(f"axis {axis} of input {position} is declared with size {expected}, and has {actual}")
-    _check_strides(position, declared, argument)
-    if declared.is_cpu:
-        return expressions.scalar(Scalar(declared.dtype, position), is_cpu_tensor=True)
-    return expressions.load(position, argument)
-
-
-def _check_strides(position: int, declared: Input, tensor: TensorInfo) -> None:
-    expected = dict.fromkeys(declared.expanded_axes, 0)
-    inside = 1
-    for axis, is_contiguous in reversed(declared.contiguity):
-        if is_contiguous:
-            expected[axis] = inside
-        inside = expected.get(axis, tensor.strides[axis]) * tensor.sizes[axis]
-    for axis, stride in expected.items():
-        if tensor.sizes[axis] > 1 and tensor.strides[axis] != stride and 0 not in tensor.sizes:
-            raise InputMismatch(
-                f"input {position} has strides {tensor.strides}, and its declared contiguity needs {stride} "
-                f"on axis {axis}"
-            )
 
 
 def _evaluate(expressions: Expressions, op: Operation, values: dict[str, Value], numbers: dict[str, Any]) -> Value:

@@ -11,8 +11,9 @@ import torch
 
 from tma_transpose.errors import InputMismatch, KernelFault, Unsupported
 from tma_transpose.ir.analysis import Analysis
-from tma_transpose.nvfuser.fusion_analysis import Argument, analyze_fusion
+from tma_transpose.nvfuser.fusion_analysis import analyze_fusion
 from tma_transpose.nvfuser.graph import Graph, read_graph
+from tma_transpose.nvfuser.inputs import Argument
 from tma_transpose.nvfuser.renderer import FLAG_RENDERER
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan

@@ -38,14 +38,14 @@ class Call:
         self._results = analysis.results
         self.dtypes = [getattr(torch, result.tensor.dtype) for result in self._results]
         self._sources = [operand.position for operand in self.plan.problem.inputs]
-        self._is_in_place = any(result.overwrites is not None or result.amax_dtype for result in self._results)
+        self._has_targets = any(result.overwrites is not None or result.amax_dtype for result in self._results)
         self._order = [p for p in analysis.order or range(len(self._results)) if self._results[p].is_returned]
         self.layouts, self.geometries, self.in_step = self.measures_for(analysis, self.plan)
 
     def measures_for(self, analysis: Analysis, plan: Plan) -> Measures:
         """Of any analysis whose plan has the same kernels."""
         passes = zip(self._launchers, plan.passes, strict=True)
-        stores = plan.problem.outputs if self._is_in_place else ()
+        stores = plan.problem.outputs if self._has_targets else ()
         return (
             tuple((result.tensor.sizes, result.tensor.strides) for result in analysis.results),
             tuple(launcher.arguments.geometry_of(one) for launcher, one in passes),
@@ -72,8 +72,8 @@ class Call:
 
     def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         addresses = [0 if position == NO_TENSOR else inputs[position].data_ptr() for position in self._sources]
-        if self._is_in_place:
-            return self._run_in_place(inputs, addresses)
+        if self._has_targets:
+            return self._run_with_targets(inputs, addresses)
         outputs = []
         for place in range(len(self.layouts)):
             outputs.append(output := self.new_result(place))
@@ -81,8 +81,11 @@ class Call:
         self.launch(addresses, inputs)
         return outputs[: len(self._order)]  # scratch comes last
 
-    def _run_in_place(self, inputs: Sequence[Any], addresses: list[int]) -> list[torch.Tensor]:
-        """An output that would overwrite what other blocks have yet to read goes through a scratch tensor."""
+    def _run_with_targets(self, inputs: Sequence[Any], addresses: list[int]) -> list[torch.Tensor]:
+        """A target is an input that is overwritten, or an amax's cell.
+
+        An output that would overwrite what other blocks have yet to read goes through a scratch tensor.
+        """
         targets = [None if result.overwrites is None else inputs[result.overwrites] for result in self._results]
         written = [
             self.new_result(place) if target is None or self.races(place, target.data_ptr(), addresses) else target

@@ -42,14 +42,12 @@ class Outline:
         self._sizes, self._steps = _Pieces(), _Pieces()
         self._sources: dict[Source, int] = {}
         values = [(memory.value, memory.layout) for memory in outputs if memory.value is not None]
-        self._places = {
-            node: n for n, node in enumerate(beneath([*(v for v, _ in values), *(a.value for a in amaxes)]))
-        }
-        nodes = [
-            *self._places,
-            *(Node("store", v.shape, x.dtype, v.device, (v, place_of(x))) for v, x in values if v.name != "quantize"),
-            *(Node("amax", (), torch.float32, self.device, (amax.value, amax.cell)) for amax in amaxes),
-        ]
+        nodes = beneath([*(value for value, _ in values), *(amax.value for amax in amaxes)])
+        self._places = {node: place for place, node in enumerate(nodes)}
+        for value, layout in values:
+            if value.name != "quantize":
+                nodes.append(Node("store", value.shape, layout.dtype, self.device, (value, place_of(layout))))
+        nodes += (Node("amax", (), torch.float32, self.device, (amax.value, amax.cell)) for amax in amaxes)
         self.forms = tuple(map(self._form, nodes))
         self.numbers = self._sizes.numbers, self._steps.numbers
 
@@ -72,16 +70,8 @@ class Outline:
             return Place, self._sizes[item.sizes], self._steps[item.strides], self._steps[item.start,]
         if kind is Memory or kind is Source:
             memory, _ = source = Source(item) if kind is Memory else item
-            place, layout = self._sources.setdefault(source, len(self._sources)), memory.layout
-            return (
-                Given,
-                place,
-                memory.device,
-                layout.dim(),
-                layout.dtype,
-                memory.alignment,
-                memory.position is not None,
-            )
+            facts = memory.device, memory.layout.dim(), memory.layout.dtype, memory.alignment
+            return Given, self._sources.setdefault(source, len(self._sources)), *facts, memory.position is not None
         return kind, item, repr(item) if kind in (float, complex) else None  # tells 0.0 from -0.0
 
 
