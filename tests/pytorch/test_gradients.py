@@ -42,6 +42,25 @@ def test_an_activations_gradient_is_eagers_from_one_kernel(name, device, launche
     assert len(launches) == 2 and found[0].is_contiguous() and launches[1].problem.inputs[0].itemsize == 8
 
 
+WITH_A_COMPLEX_NUMBER = {
+    "product": lambda x: x * (1 + 2j),
+    "quotient": lambda x: x / (1 + 2j),
+    "sum": lambda x: torch.add(x, x, alpha=1j) if x.is_complex() else x + 1j,
+    "in place": lambda x: (x + 0j).mul_(1 + 2j),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64], ids=str)
+@pytest.mark.parametrize("name", WITH_A_COMPLEX_NUMBER)
+def test_the_gradient_beside_a_complex_number_is_eagers(name, dtype, device, launches):
+    def function(x):
+        return T(torch.view_as_real(WITH_A_COMPLEX_NUMBER[name](x)), (1, 0, 2))
+
+    inputs = leaves(device, (24, 40), dtype=dtype)
+    torch.testing.assert_close(gradients(tt.fuse(function, strict=True), inputs), gradients(function, inputs))
+    assert len(launches) == 2
+
+
 def written_in_place(x, bias):
     y = x * bias
     y[1:3].mul_(x[:2]).tanh_()

@@ -4,6 +4,8 @@ Public functions exist for the stream, the device and allocation, but together t
 """
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -35,6 +37,7 @@ __all__ = [
     "set_grad_enabled",
     "tree_flatten",
     "tree_unflatten",
+    "whole_dispatcher",
     "without_autocast",
     "without_modes",
 ]
@@ -54,6 +57,10 @@ REMARKS = {
     torch.ops.profiler._record_function_enter_new,
     torch.ops.profiler._record_function_exit._RecordFunction,
 }
+_LAYERS = "Python PythonTLSSnapshot Conjugate Negative ZeroTensor ADInplaceOrView AutogradFunctionality AutogradOther"
+_LAYER_KEYS = functools.reduce(
+    operator.or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, name)) for name in _LAYERS.split())
+)
 AnyHollow = TypeVar("AnyHollow", bound="Hollow")
 
 
@@ -87,6 +94,12 @@ def dispatching_to(mode: Any) -> Iterator[None]:
         yield
     finally:
         torch._C._pop_torch_dispatch_stack(None)
+
+
+def whole_dispatcher() -> contextlib.AbstractContextManager[Any]:
+    """Turns on the layers that are off in an operator's body. There `contiguous` would reach a mode as a view."""
+    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    return torch._C._ForceDispatchKeyGuard(included, excluded - _LAYER_KEYS)
 
 
 def lazily_signed(x: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:

@@ -27,6 +27,7 @@ from tma_transpose.runtime.torch_private import (
     lazily_signed,
     tree_flatten,
     tree_unflatten,
+    whole_dispatcher,
 )
 
 MAKERS = ("empty", "empty_strided", "zeros", "ones", "full", "scalar_tensor")  # also as new_* and *_like
@@ -56,7 +57,7 @@ class Recorder:
     def recording(self) -> Iterator[None]:
         """Autograd saves values and not tensors, and so the caller's own hooks, as of a checkpoint, see none."""
         hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x.frozen() if type(x) is StandIn else x, lambda x: x)
-        with hooks, dispatching_to(self):
+        with hooks, whole_dispatcher(), dispatching_to(self):
             yield
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,6 +65,8 @@ class Recorder:
         name = op.overloadpacket.__name__ if op.namespace == "aten" else op.name()
         if name == "lift_fresh":
             return args[0]
+        if name == "_conj" and isinstance(args[0], complex):  # in the gradient of a product with a number
+            return _make("scalar_tensor", [args[0].conjugate()], dtype=torch.complex128)
         if op.is_view:
             return _view(op, args, kwargs)
         if name == "copy_":
