@@ -97,6 +97,9 @@ FUNCTIONS = {
         lambda x: [T(1000 // (x.abs().byte() + 1)), T(torch.where(x > 0, x.abs().byte(), -1))],
         1,
     ),
+    "a named result": (lambda x: [T(x * torch.arange(192, device=x.device).view(3, 64).max(0).values)], 1),
+    "a size, which `new` tells from a tuple": (lambda x: [T(x + x.new(x.shape).fill_(1)), T(x + x.new((2,)))], 1),
+    "a wide integer under a mask": (lambda x: [T(x.half().masked_fill(x > 0, x[0, 0].long()))], 1),
     "dropout that is off": (lambda x: [T(F.dropout(x, training=False))], 1),
 }
 

@@ -44,7 +44,7 @@ class Miniature:
 
     def tensor(self, deputies: dict[torch.dtype, torch.dtype]) -> Tensor:
         small = torch.empty_strided(self.sizes, self.strides, dtype=deputies.get(self.dtype, self.dtype), device="cpu")
-        small.new_empty(0, dtype=torch.uint8).set_(small.untyped_storage()).fill_(1)  # no integer divides by zero
+        small.new_empty(0).set_(small.untyped_storage()).fill_(1)  # every dtype holds it, and can divide by it
         return small
 
 

@@ -1,5 +1,6 @@
 """A call's arguments, in their lists, tuples and dicts. PyTorch's pytree would take half the time of a recording."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,7 +15,11 @@ def mapped(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
         return {key: mapped(kind, function, item) for key, item in tree.items()}
     if isinstance(tree, kind):
         return function(tree)
-    return mapped(kind, function, tuple(tree)) if isinstance(tree, tuple | list) else tree
+    if isinstance(tree, tuple | list):  # its type may matter: a named result has fields, and `new` reads a Size
+        items = [mapped(kind, function, item) for item in tree]
+        if any(map(operator.is_not, items, tree)):
+            return getattr(own, "_make", own)(items)
+    return tree
 
 
 def tensors_in(args: Iterable[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
