@@ -212,6 +212,7 @@ FUSED = {
     "head split": lambda x: x.view(len(x), 4, -1).transpose(0, 1).contiguous(),
     "slices": lambda x: T(x[8:] - x[:-8]),
     "pad and join": lambda x: T(torch.cat([F.pad(x, (0, 0, 8, 8), value=3), -x[:-16]], 0)),
+    "NaN as a number": lambda x: T(F.pad(x, (8, 8), value=float("nan")).nan_to_num(2.0)),
     "flip": lambda x: T(x.flip(0)),
     "constant": lambda x: T(x * (torch.arange(len(x), device=x.device) % 3)[:, None]),
     "view of a result": lambda x: T(-x)[:, len(x) // 2 :],
@@ -287,6 +288,13 @@ def test_lengths_that_were_compiled_ahead_are_neither_planned_nor_replayed(plann
     for length in (*random.Random(0).sample(lengths, len(lengths)), 576 + 128):
         tt.transpose(torch.empty(4096, length, dtype=torch.bfloat16))
     assert not planned and not replay.called
+
+
+def test_compiling_ahead_leaves_the_classes_of_other_calls_alone(emulated, monkeypatch):
+    tt.transpose(torch.empty(136, 320))
+    monkeypatch.setattr(shape_classes, "replay", replay := Mock())
+    tt.compile_ahead(tt.transpose, [torch.empty(8, 64)], [16])
+    assert replay.call_count == 1
 
 
 def test_the_oldest_classes_are_forgotten(planning_only, planned, monkeypatch):

@@ -4,8 +4,8 @@ A class is the shapes that take the same branches through the analysis, the heur
 Its first shape is planned as any other. When a similar one comes, that planning is written down by `symbols.replay`.
 """
 
+import contextlib
 import threading
-import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import islice, repeat
@@ -29,7 +29,7 @@ REMEMBERED_CLASSES = 4096  # one axis of every length up to 4,000 takes as many 
 
 Analyze = Callable[..., Analysis]  # takes the tensors, and then settings
 Tensors = Sequence[tuple[Any, ...] | None]  # each has sizes and strides, and then whatever a class is to share
-_recent: deque["weakref.ref[ShapeClass]"] = deque(maxlen=REMEMBERED_CLASSES)
+_collecting: dict[object, list["ShapeClass"]] = {}  # for all threads, since a backward pass runs in its own
 
 
 class ShapeClass:
@@ -39,7 +39,8 @@ class ShapeClass:
         self.first, self.numbers = first, numbers
         self._analyze, self._tensors, self._settings = analyze, tensors, settings
         self.measures_of: Callable[..., Measures | None] = self._replay_first
-        _recent.append(weakref.ref(self))
+        for collected in tuple(_collecting.values()):
+            collected.append(self)
 
     def _replay_first(self, *numbers: int) -> Measures | None:
         """A shape that never has a neighbour never pays for this."""
@@ -96,11 +97,16 @@ class ShapeClasses:
                     self._files[oldest] = rest
 
 
-def replay_all() -> None:
-    """So that no later shape waits for it."""
-    for reference in tuple(_recent):
-        if known := reference():
-            known.measures_of(*known.numbers)
+@contextlib.contextmanager
+def replaying_new_classes() -> Iterator[None]:
+    """At the end, so that no later shape waits for it."""
+    collected = _collecting.setdefault(token := object(), [])
+    try:
+        yield
+    finally:
+        del _collecting[token]
+    for new in collected:
+        new.measures_of(*new.numbers)
 
 
 def _refilled(key: tuple[Any, ...], numbers: Iterator[int]) -> tuple[Any, ...]:

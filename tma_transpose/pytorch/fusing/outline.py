@@ -1,5 +1,6 @@
 """What one kernel has to compute, as plain data with its sizes set apart, so that a class of shapes can share it."""
 
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from tma_transpose.pytorch.fusing.nodes import Memory, Node, Place, Source, Views, beneath, place_of
 
 Numbers = Sequence[int]
+PARTS = struct.Struct("2d")  # of a complex number
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +74,9 @@ class Outline:
             memory, _ = source = Source(item) if kind is Memory else item
             facts = memory.device, memory.layout.dim(), memory.layout.dtype, memory.alignment
             return Given, self._sources.setdefault(source, len(self._sources)), *facts, memory.position is not None
-        return kind, item, repr(item) if kind in (float, complex) else None  # tells 0.0 from -0.0
+        if kind is float or kind is complex:  # as bits, -0.0 differs from 0.0, and a NaN equals itself
+            return kind, PARTS.pack(item.real, item.imag)
+        return kind, item
 
 
 class _Pieces(dict[tuple[int, ...], tuple[int, int]]):
@@ -96,6 +100,9 @@ def nodes_of(forms: Sequence[tuple[Any, ...]], sizes: Numbers, steps: Numbers) -
     def item(kind: type, *fields: Any) -> Any:
         if kind is Place:
             return Place(piece(sizes, fields[0]), piece(steps, fields[1]), *piece(steps, fields[2]))
+        if kind is float or kind is complex:
+            real, imaginary = PARTS.unpack(fields[0])
+            return real if kind is float else complex(real, imaginary)
         return nodes[fields[0]] if kind is Node else Given(*fields) if kind is Given else fields[0]
 
     for name, shape, dtype, device, args, kwargs, operand_dtype in forms:
