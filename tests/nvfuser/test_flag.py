@@ -138,6 +138,13 @@ def test_shardings_after_our_kernel_are_an_error_and_no_crash(inputs, flag, laun
     assert len(launches) == 1
 
 
+def test_the_shardings_of_a_fusion_that_stock_nvfuser_always_runs_are_left_to_it(flag):
+    fd = define(lambda x: ops.sum(x, [0]), x := torch.ones(64, 64))
+    with pytest.raises(RuntimeError):  # stock nvFuser, on the CPU
+        flag(fd, x)
+    assert fd.fec not in stock.bypassed
+
+
 @pytest.mark.parametrize("disabled", [[], ["index_hoist"]])
 def test_a_declined_permute_in_place_never_reaches_stock_nvfuser_as_it_is(disabled, flag):
     """On the CPU, stock nvFuser refuses the copy that it gets, and so no cache has run."""

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,7 +16,7 @@ from tma_transpose.nvfuser.environment import OPTION, adopt_option
 from tma_transpose.nvfuser.native import ir, nv
 from tma_transpose.nvfuser.options import compiler_options
 from tma_transpose.nvfuser.scheduled import ScheduledFusion
-from tma_transpose.nvfuser.stock import execute_stock
+from tma_transpose.nvfuser.stock import bypassed, execute_stock, output_shardings
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.torch_private import FakeTensorMode
 
@@ -24,15 +24,13 @@ logger = logging.getLogger("tma_transpose")
 _is_enabled: ContextVar[bool] = ContextVar("tma_transpose", default=False)
 _scheduled: WeakKeyDictionary[Any, ScheduledFusion | str] = WeakKeyDictionary()  # or why it never can be
 _stock_execute: Callable[..., list[torch.Tensor]] = nv.FusionDefinition.execute
-_stock_shardings: Callable[[Any], Any] = nv.FusionExecutorCache.get_output_shardings
-_bypassed: WeakSet[Any] = WeakSet()  # the executor caches that stock nvFuser may never have run
 _is_always_on = False
 
 
 def install() -> None:
     global _is_always_on, _stock_execute
     _is_always_on = adopt_option()
-    nv.FusionExecutorCache.get_output_shardings = _output_shardings  # for good: bypassed caches outlive `uninstall`
+    nv.FusionExecutorCache.get_output_shardings = output_shardings  # for good: bypassed caches outlive `uninstall`
     if nv.FusionDefinition.execute is not _execute:
         _stock_execute, nv.FusionDefinition.execute = nv.FusionDefinition.execute, _execute
 
@@ -105,22 +103,9 @@ def _first_sight(fd: Any) -> ScheduledFusion | str:
         # As a first `execute` does. Callers such as Thunder look for `fec`, and the definition is fixed from here on.
         fd.fec = nv.FusionExecutorCache(fd._fusion)
         del fd._fusion
-    _bypassed.add(fd.fec)
     try:
         _scheduled[fd] = ScheduledFusion(fd)
+        bypassed.add(fd.fec)
     except Unsupported as refusal:
         _scheduled[fd] = str(refusal)
     return _scheduled[fd]
-
-
-def _output_shardings(cache: Any) -> Any:
-    """Stock nvFuser reads them from its last run, and ends the process if there was none."""
-    if cache in _bypassed:
-        try:
-            cache.get_most_recent_scheduled_ir()
-        except RuntimeError as error:
-            raise RuntimeError(
-                f"the `{OPTION}` option took this fusion, which has no device mesh, so stock nvFuser has no shardings "
-                "for it. Execute it once without the option."
-            ) from error
-    return _stock_shardings(cache)

@@ -1,12 +1,13 @@
-"""Hands a declined fusion to stock nvFuser, without its race on a transpose that is written in place."""
+"""Stock nvFuser, without its race on a transpose that is written in place, or its crash on a cache that never ran."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
+from tma_transpose.nvfuser.environment import OPTION
 from tma_transpose.nvfuser.native import ir, nv, working_on
 
 
@@ -19,6 +20,8 @@ class OutOfPlace:
 
 
 _out_of_place: WeakKeyDictionary[Any, OutOfPlace | None] = WeakKeyDictionary()
+_stock_shardings: Callable[[Any], Any] = nv.FusionExecutorCache.get_output_shardings
+bypassed: WeakSet[Any] = WeakSet()  # the executor caches that stock nvFuser may never have run
 
 
 def execute_stock(fd: Any, inputs: list[Any], execute: Callable[..., list[torch.Tensor]]) -> list[torch.Tensor]:
@@ -26,6 +29,7 @@ def execute_stock(fd: Any, inputs: list[Any], execute: Callable[..., list[torch.
         _out_of_place[fd] = _without_aliases(fd.fusion)
     if (safe := _out_of_place.get(fd)) is None:
         return execute(fd, inputs)
+    bypassed.add(fd.fec)
     flat = [part for item in inputs for part in (item if isinstance(item, list | tuple) else [item])]
     # A result may be a view of an input, so all are read before any input is overwritten.
     results = [
@@ -63,3 +67,16 @@ def _without_aliases(original: Any) -> OutOfPlace | None:
     definition = nv.FusionDefinition()
     definition._fusion = fusion
     return OutOfPlace(definition, targets)
+
+
+def output_shardings(cache: Any) -> Any:
+    """Stock nvFuser reads them from its last run, and ends the process if there was none."""
+    if cache in bypassed:
+        try:
+            cache.get_most_recent_scheduled_ir()
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"the `{OPTION}` option took this fusion, so stock nvFuser has no shardings for it. "
+                "Execute it once without the option."
+            ) from error
+    return _stock_shardings(cache)
