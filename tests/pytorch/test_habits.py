@@ -70,6 +70,11 @@ def with_remarks(x):
 
 
 # Each with its count of kernels.
+class Pair(tuple):
+    def __new__(cls, first, second):
+        return super().__new__(cls, (first, second))
+
+
 FUNCTIONS = {
     "in place": (in_place, 1),
     "filled by parts": (filled_by_parts, 1),
@@ -100,6 +105,11 @@ FUNCTIONS = {
     "a named result": (lambda x: [T(x * torch.arange(192, device=x.device).view(3, 64).max(0).values)], 1),
     "a size, which `new` tells from a tuple": (lambda x: [T(x + x.new(x.shape).fill_(1)), T(x + x.new((2,)))], 1),
     "a wide integer under a mask": (lambda x: [T(x.half().masked_fill(x > 0, x[0, 0].long()))], 1),
+    "a tuple of the user's class": (lambda x: [T(torch.cat(Pair(x, -x)))], 1),
+    "a list that it shortens": (lambda x: [T(torch.ops.aten.split(x, 16).pop())], 1),
+    "a power in place": (lambda x: [T(x).pow_(2), T(x.abs().round()).pow_(T(x).abs().ceil())], 1),
+    "a floor quotient in place": (lambda x: [T(x).floor_divide_(T(x).abs().ceil())], 1),
+    "a complex divisor that is real": (lambda x: [T(x / (2 + 0j))], 1),
     "dropout that is off": (lambda x: [T(F.dropout(x, training=False))], 1),
 }
 
@@ -160,6 +170,35 @@ def test_calls_that_start_alike_and_then_differ_share_no_state(device, launches)
     assert len(launches) == 3
     with pytest.raises(tt.Unsupported, match="`__getitem__`"):
         function(x, [1, 2], True)
+
+
+def test_a_list_that_changes_later_does_not_reach_the_trace(device, launches):
+    class Shifts(list):
+        pass
+
+    fused = tt.fuse(lambda x, shifts, negate: T(-x.roll(shifts, 0) if negate else x.roll(shifts, 0)), strict=True)
+    fused(x := torch.randn(48, 64, device=device), shifts := Shifts([1]), False)
+    shifts[0] = 5
+    assert torch.equal(fused(x, Shifts([1]), True), T(-x.roll(1, 0))) and len(launches) == 2
+
+
+@pytest.mark.parametrize(
+    "restride",
+    [torch.ops.aten.t_, lambda y: torch.ops.aten.transpose_(y, 0, 1), lambda y: y.as_strided_((48, 48), (1, 48))],
+)
+def test_new_strides_in_place_are_not_taken_for_new_values(restride, device):
+    def function(x):
+        row = (y := x + 1)[0]
+        restride(y)
+        return row
+
+    with pytest.warns(UserWarning, match="no pointwise operation in place"):
+        assert torch.equal(tt.fuse(function)(x := torch.randn(48, 48, device=device)), function(x))
+
+
+def test_a_shape_that_it_returns_is_still_one(device, launches):
+    _, shape = tt.fuse(lambda x: (T(x), x.shape), strict=True)(torch.randn(48, 64, device=device))
+    assert shape.numel() == 48 * 64 and len(launches) == 1
 
 
 def swallowing(x):

@@ -25,7 +25,13 @@ from tma_transpose.pytorch.fusing.tracing import NoKernels, Rejected, Trace
 from tma_transpose.pytorch.fusing.translation import translate
 from tma_transpose.pytorch.portable import has_kernels
 from tma_transpose.runtime.shape_classes import ShapeClasses
-from tma_transpose.runtime.torch_private import function_modes, is_observed, tree_unflatten
+from tma_transpose.runtime.torch_private import (
+    are_hooks_allowed,
+    function_modes,
+    is_below_autograd,
+    is_observed,
+    tree_unflatten,
+)
 
 REMEMBERED_TRACES = 256
 REFUSALS = (Unsupported, SetupError, KernelFault)
@@ -73,7 +79,8 @@ class Fused:
         return result
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any], takes_device: Callable[[torch.device], bool]) -> Any:
-        setting = takes_device, torch.is_grad_enabled(), torch.get_default_device() if function_modes() else None
+        default_device = torch.get_default_device() if function_modes() else None
+        setting = takes_device, torch.is_grad_enabled(), are_hooks_allowed(), default_device
         trace = Trace(self._roots.get(setting) or self._roots.setdefault(setting, Step()), takes_device)
         try:
             leaves, structure, keys = trace.follow(self.fn, args, kwargs)
@@ -87,7 +94,7 @@ class Fused:
         if takes_device is not has_kernels:
             return None
         execution, differentiable = found
-        if differentiable is None:
+        if differentiable is None or is_below_autograd():
             results = execution.run(trace.inputs)
         else:
             with torch.enable_grad():

@@ -20,6 +20,7 @@ from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, info_of, is_lazy, signature
 from tma_transpose.runtime.torch_private import (
     has_memory,
+    is_below_autograd,
     is_observed,
     is_transformed,
 )
@@ -41,7 +42,7 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
     """
     dims = tuple(dims)
     if not is_compiling() and not is_observed() and _is_bare(x):  # the dispatcher alone costs more than an eager call
-        has_gradient = x.requires_grad and torch.is_grad_enabled()
+        has_gradient = x.requires_grad and torch.is_grad_enabled() and not is_below_autograd()
         if out is None:
             copied: Tensor = (_copy_with_gradient if has_gradient else _copy)(x, dims, pad)
             return copied

@@ -21,6 +21,7 @@ __all__ = [
     "REMARKS",
     "FakeTensorMode",
     "Hollow",
+    "are_hooks_allowed",
     "base_of",
     "current_device",
     "current_stream",
@@ -29,16 +30,19 @@ __all__ = [
     "function_modes",
     "has_memory",
     "is_any_autocast_enabled",
+    "is_below_autograd",
     "is_mutating",
     "is_observed",
     "is_transformed",
     "is_zero",
     "lazily_signed",
+    "out_of_place",
     "set_grad_enabled",
     "tree_flatten",
     "tree_unflatten",
     "whole_dispatcher",
     "without_autocast",
+    "without_compiled_autograd",
     "without_modes",
 ]
 
@@ -50,6 +54,10 @@ set_grad_enabled = torch._C._set_grad_enabled  # what a function mode sees of to
 without_modes = torch._C._DisableTorchDispatch
 without_autocast = torch._C._DisableAutocast
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_below_autograd = functools.partial(
+    torch._C._dispatch_tls_is_dispatch_key_excluded, torch.DispatchKey.AutogradFunctionality
+)
+are_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 is_zero = torch.Tensor._is_zerotensor  # autograd's zeros, at address 0
 # What a function mode sees of an assertion, and of a label for the profiler.
 REMARKS = {
@@ -102,6 +110,17 @@ def whole_dispatcher() -> contextlib.AbstractContextManager[Any]:
     return torch._C._ForceDispatchKeyGuard(included, excluded - _LAYER_KEYS)
 
 
+@contextlib.contextmanager
+def without_compiled_autograd() -> Iterator[None]:
+    """For this thread alone, and with no import of the compiler."""
+    set_compiler = torch._C._dynamo.compiled_autograd.set_autograd_compiler
+    before = set_compiler(None, False)
+    try:
+        yield
+    finally:
+        set_compiler(*before)
+
+
 def lazily_signed(x: torch.Tensor, is_conj: bool, is_neg: bool) -> torch.Tensor:
     x = x.conj() if is_conj else x
     return torch._neg_view(x) if is_neg else x
@@ -132,3 +151,17 @@ def is_transformed() -> bool:
 
 def is_mutating(op: Any) -> bool:
     return bool(op._schema.is_mutable)
+
+
+@functools.cache
+def out_of_place(op: Any) -> Any:
+    """The twin of an operation in place, or None. Its overload may have another name: `pow.Scalar` takes a base."""
+
+    def types(overload: Any) -> list[str]:
+        return [str(argument.type) for argument in overload._schema.arguments]
+
+    name = op.overloadpacket.__name__
+    plain = getattr(torch.ops.aten, name.replace("__i", "__") if name.endswith("__") else name[:-1], None)
+    if op.namespace != "aten" or not name.endswith("_") or plain is None:
+        return None
+    return next((twin for one in plain.overloads() if types(twin := getattr(plain, one)) == types(op)), None)

@@ -3,7 +3,8 @@
 It computes again from the inputs what it needs of the forward pass, so only inputs are saved.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -16,8 +17,9 @@ from tma_transpose.pytorch.fusing.execution import Execution, Prepare
 from tma_transpose.pytorch.fusing.nodes import Memory
 from tma_transpose.pytorch.fusing.recording import Description, Recorder, describe, input_at
 from tma_transpose.pytorch.fusing.stand_ins import StandIn
+from tma_transpose.pytorch.fusing.steps import outside_inference_mode
 from tma_transpose.runtime.signature import PLAIN_TYPES
-from tma_transpose.runtime.torch_private import base_of, has_memory
+from tma_transpose.runtime.torch_private import base_of, has_memory, without_compiled_autograd
 
 REMEMBERED_LAYOUTS = 16  # of the incoming gradients
 
@@ -46,7 +48,7 @@ class Differentiable:
         prepare: Prepare,
     ) -> None:
         self.forward, self.outputs = forward, [bases.get(memory) for memory in forward.memories]
-        self._inputs, self._eagerly = inputs, eagerly
+        self._inputs, self._eagerly, self.default_dtype = inputs, eagerly, torch.get_default_dtype()
         self._leaves = {position: x for position, x in inputs.items() if x.requires_grad}
         self._count, self._prepare = max(inputs) + 1, prepare
         self._recorder = Recorder(takes_device, takes_anything=True)
@@ -106,16 +108,10 @@ class Differentiable:
     def _record(self, incoming: tuple[Description | None, ...]) -> tuple[Execution, list[int | None]]:
         """Also gives each input's place among the results."""
         outputs = [x for x, description in zip(self.outputs, incoming, strict=True) if description and x is not None]
-        given = [input_at(place, description) for place, description in enumerate(incoming, self._count) if description]
         leaves = list(self._leaves.values())
-        calmly = torch.autograd.set_multithreading_enabled(False), torch.autocast(leaves[0].device.type, enabled=False)
-        with (
-            calmly[0],
-            calmly[1],
-            torch.autograd.set_detect_anomaly(False),
-            torch.no_grad(),
-            self._recorder.recording(),
-        ):
+        with outside_inference_mode():
+            given = [input_at(place, one) for place, one in enumerate(incoming, self._count) if one]
+        with _plain_autograd(leaves[0].device), self._recorder.recording():
             found = torch.autograd.grad(outputs, leaves, given, retain_graph=True, allow_unused=True) if given else ()
             results: dict[StandIn, int] = {}
             places = {
@@ -124,6 +120,20 @@ class Differentiable:
                 if gradient is not None
             }
         return Execution(list(results), self._prepare), list(map(places.get, range(self._count)))
+
+
+@contextlib.contextmanager
+def _plain_autograd(device: torch.device) -> Iterator[None]:
+    """The recording serves later calls too, so nothing of this caller's state may reach it."""
+    with (
+        outside_inference_mode(),
+        without_compiled_autograd(),
+        torch.autograd.set_multithreading_enabled(False),
+        torch.autocast(device.type, enabled=False),
+        torch.autograd.set_detect_anomaly(False),
+        torch.no_grad(),
+    ):
+        yield
 
 
 def _described(tensors: Sequence[Tensor | None]) -> tuple[Description | None, ...]:
@@ -163,10 +173,21 @@ class FusedFunction(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        given = [x for x in incoming if x is not None]
-        if torch.is_grad_enabled() or not all(type(x) in PLAIN_TYPES and has_memory(x) for x in given):
-            return None, *ctx.function.eager_gradients(ctx.saved_tensors, incoming, torch.is_grad_enabled())
-        # An incoming view that is passed on to a leaf would become its `.grad`, on memory that others still use.
-        views = {id(x) for x in given if base_of(x) is not x}
-        found = zip(ctx.function.gradients(ctx.saved_tensors, incoming), ctx.are_leaves, strict=True)
-        return None, *(x.clone() if is_leaf and id(x) in views else x for x, is_leaf in found)
+        is_traced = torch.compiler.is_compiling()  # by compiled autograd, which cannot follow a launch
+        return (torch.compiler.disable(_backward) if is_traced else _backward)(ctx, incoming)
+
+
+def _backward(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    if (current := torch.get_default_dtype()) != ctx.function.default_dtype:
+        torch.set_default_dtype(ctx.function.default_dtype)  # the forward pass's constants are made again
+        try:
+            return _backward(ctx, incoming)
+        finally:
+            torch.set_default_dtype(current)
+    given = [x for x in incoming if x is not None]
+    if torch.is_grad_enabled() or not all(type(x) in PLAIN_TYPES and has_memory(x) for x in given):
+        return None, *ctx.function.eager_gradients(ctx.saved_tensors, incoming, torch.is_grad_enabled())
+    # An incoming view that is passed on to a leaf would become its `.grad`, on memory that others still use.
+    views = {id(x) for x in given if base_of(x) is not x}
+    found = zip(ctx.function.gradients(ctx.saved_tensors, incoming), ctx.are_leaves, strict=True)
+    return None, *(x.clone() if is_leaf and id(x) in views else x for x, is_leaf in found)

@@ -44,7 +44,8 @@ class Miniature:
 
     def tensor(self, deputies: dict[torch.dtype, torch.dtype]) -> Tensor:
         small = torch.empty_strided(self.sizes, self.strides, dtype=deputies.get(self.dtype, self.dtype), device="cpu")
-        small.new_empty(0).set_(small.untyped_storage()).fill_(1)  # every dtype holds it, and can divide by it
+        filled_as = small.dtype if small.itemsize > 1 else torch.uint8  # a CPU cannot fill packed floats
+        small.new_empty(0, dtype=filled_as).set_(small.untyped_storage()).fill_(1)  # it fits any dtype, and divides
         return small
 
 

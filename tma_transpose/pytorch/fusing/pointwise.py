@@ -74,7 +74,8 @@ def _div(f: Arithmetic, a: Any, b: Any, rounding_mode: str | None = None) -> Any
     if not (f.dtype.is_floating_point or f.dtype.is_complex):
         return f("div", a, b)
     if _is_number(b):
-        quotient = f("mul", a, torch.tensor(b, dtype=torch.cdouble if b.imag else torch.double).reciprocal().item())
+        divisor = torch.tensor(b if b.imag else b.real, dtype=torch.cdouble if b.imag else torch.double, device="cpu")
+        quotient = f("mul", a, divisor.reciprocal().item())
         return f("trunc", quotient) if rounding_mode else quotient
     return f("trunc", f("narrow", f("div", a, b))) if rounding_mode else f("div", a, b)
 

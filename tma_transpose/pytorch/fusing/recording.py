@@ -25,6 +25,7 @@ from tma_transpose.runtime.torch_private import (
     dispatching_to,
     is_mutating,
     lazily_signed,
+    out_of_place,
     tree_flatten,
     tree_unflatten,
     whole_dispatcher,
@@ -55,9 +56,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Autograd saves values and not tensors, and so the caller's own hooks, as of a checkpoint, see none."""
-        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x.frozen() if type(x) is StandIn else x, lambda x: x)
-        with hooks, whole_dispatcher(), dispatching_to(self):
+        with whole_dispatcher(), dispatching_to(self):
             yield
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -106,10 +105,9 @@ class Recorder:
 
     def _in_place(self, op: Any, args: Any, kwargs: Any) -> StandIn:
         name = op.overloadpacket.__name__
-        plain = getattr(torch.ops.aten, name.replace("__i", "__") if name.endswith("__") else name[:-1], None)
-        if op.namespace != "aten" or not name.endswith("_") or not hasattr(plain, op.__name__.split(".")[1]):
+        if (plain := out_of_place(op)) is None or torch.Tag.inplace_view in op.tags:
             raise Unsupported(f"it writes with `{op.__name__}`, which is no pointwise operation in place")
-        result = self.__torch_dispatch__(getattr(plain, op.__name__.split(".")[1]), (), args, kwargs)
+        result = self.__torch_dispatch__(plain, (), args, kwargs)
         if result.shape != args[0].shape or not torch.can_cast(result.dtype, args[0].dtype):
             raise RuntimeError(f"the result of `{name}` does not fit the tensor that takes it")
         return self._copy(args[0], result)

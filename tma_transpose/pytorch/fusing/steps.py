@@ -101,7 +101,7 @@ class Recording:
                 raise Unsupported("a write through it would reach what eager saves for the gradient. Use `detach()`")
             if kwargs.get("requires_grad"):
                 raise Unsupported("it makes a tensor that requires a gradient. Pass that as an argument")
-            with self.recorder.recording():
+            with _saving_values(), self.recorder.recording():
                 result = RENAMING.get(function, function)(*args, **kwargs)
         return ITS_ARGUMENT if type(result) is StandIn and args and result is args[0] else result
 
@@ -120,6 +120,11 @@ def current_state() -> tuple[Any, ...]:
 
 def outside_inference_mode() -> AbstractContextManager[Any]:
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+
+
+def _saving_values() -> AbstractContextManager[Any]:
+    """Autograd saves values and not tensors, and so the caller's own hooks, as of a checkpoint, see none."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda x: x.frozen() if type(x) is StandIn else x, lambda x: x)
 
 
 def _in_state(state: tuple[Any, ...]) -> AbstractContextManager[Any]:

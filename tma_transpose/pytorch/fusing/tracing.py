@@ -170,7 +170,7 @@ class Trace(TorchFunctionMode):
             return args[0]
         if self._recording:
             return mapped(Handle, lambda handle: self._lend(handle, before, key), step.result)
-        return step.result
+        return step.result.copy() if type(step.result) is list else step.result  # the function may change a list
 
     def _has_changed(self, key: tuple[Any, ...], x: Tensor, number: float) -> bool:
         """Whether this call has had another number, at any shape. A constant stays one, since PyTorch may need it."""
@@ -192,9 +192,7 @@ class Trace(TorchFunctionMode):
             return Rejected(str(error).partition("\n")[0])
         if call[0] not in WITHOUT_A_TENSOR and not all(type(x) is StandIn or x is ITS_ARGUMENT for x in listed(result)):
             return Unsupported("its result is no tensor that a kernel could compute")
-        step = Step(
-            self.step, call, mapped(StandIn, self._handle, tuple(result) if isinstance(result, list) else result)
-        )
+        step = Step(self.step, call, mapped(StandIn, self._handle, result))
         recording.values |= step.named(result)
         return step
 
@@ -232,9 +230,9 @@ class Trace(TorchFunctionMode):
     def _returned(self, result: Any) -> Returned:
         if type(result) is Handle:
             return [Reference(key := self._key(result))], None, (key,)
-        leaves, structure = ([result], None) if isinstance(result, Tensor) else tree_flatten(result)
+        leaves, structure = ([result], None) if isinstance(result, Tensor) else tree_flatten(result, _is_size)
         for leaf in leaves:
-            if not isinstance(leaf, Tensor | int | float | str | None):
+            if not isinstance(leaf, Tensor | torch.Size | int | float | str | None):
                 raise Unsupported(
                     f"it returns a {type(leaf).__name__}; return tensors, or tuples, lists or dicts of them"
                 )
@@ -270,6 +268,10 @@ class Trace(TorchFunctionMode):
         key = self._input_keys[id(tensor)] = len(self.inputs), description
         self.inputs.append(tensor)
         return key
+
+
+def _is_size(item: Any) -> bool:
+    return type(item) is torch.Size
 
 
 def _leads_to_a_real_tensor(node: Any) -> bool:

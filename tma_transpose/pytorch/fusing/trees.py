@@ -1,6 +1,5 @@
 """A call's arguments, in their lists, tuples and dicts. PyTorch's pytree would take half the time of a recording."""
 
-import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -15,11 +14,11 @@ def mapped(kind: type, function: Callable[[Any], Any], tree: Any) -> Any:
         return {key: mapped(kind, function, item) for key, item in tree.items()}
     if isinstance(tree, kind):
         return function(tree)
-    if isinstance(tree, tuple | list):  # its type may matter: a named result has fields, and `new` reads a Size
-        items = [mapped(kind, function, item) for item in tree]
-        if any(map(operator.is_not, items, tree)):
-            return getattr(own, "_make", own)(items)
-    return tree
+    if not isinstance(tree, tuple | list):
+        return tree
+    # Named tuples keep their fields, and `new` tells a Size from a tuple. A user's constructor may take anything.
+    make = own if own.__module__ in ("torch", "torch.return_types") else getattr(own, "_make", tuple)
+    return make([mapped(kind, function, item) for item in tree])
 
 
 def tensors_in(args: Iterable[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
