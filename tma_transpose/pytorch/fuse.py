@@ -124,12 +124,9 @@ class Fused:
             recording = trace.recording()
             results = [recording.value(Reference(key)) for key in keys]
             execution, bases = Execution(results, forward, recording.amaxes), differentiable_bases(results)
-            with torch.inference_mode(False):
-                gradients = (
-                    Differentiable(execution, bases, recording.inputs, eagerly, takes_device, backward)
-                    if bases
-                    else None
-                )
+            gradients = (
+                Differentiable(execution, bases, recording.inputs, eagerly, takes_device, backward) if bases else None
+            )
         except REFUSALS as refusal:
             return copy(refusal)
         return execution, gradients

@@ -109,16 +109,18 @@ class Differentiable:
         """Also gives each input's place among the results."""
         outputs = [x for x, description in zip(self.outputs, incoming, strict=True) if description and x is not None]
         leaves = list(self._leaves.values())
-        with outside_inference_mode():
+        with _plain_autograd(leaves[0].device):
             given = [input_at(place, one) for place, one in enumerate(incoming, self._count) if one]
-        with _plain_autograd(leaves[0].device), self._recorder.recording():
-            found = torch.autograd.grad(outputs, leaves, given, retain_graph=True, allow_unused=True) if given else ()
-            results: dict[StandIn, int] = {}
-            places = {
-                position: _add_gradient(results, x, gradient)
-                for (position, x), gradient in zip(self._leaves.items(), found, strict=False)
-                if gradient is not None
-            }
+            with self._recorder.recording():
+                found = (
+                    torch.autograd.grad(outputs, leaves, given, retain_graph=True, allow_unused=True) if given else ()
+                )
+                results: dict[StandIn, int] = {}
+                places = {
+                    position: _add_gradient(results, x, gradient)
+                    for (position, x), gradient in zip(self._leaves.items(), found, strict=False)
+                    if gradient is not None
+                }
         return Execution(list(results), self._prepare), list(map(places.get, range(self._count)))
 
 
