@@ -18,6 +18,7 @@ from tma_transpose.planning.params import TransposeParams
 from tma_transpose.targets import analyze_target
 
 ROOT = Path(__file__).parent.parent
+FIRST_SEED = int(os.environ.get("TMA_TRANSPOSE_TEST_SEED", "0"))
 HAS_NVFUSER = why_no_nvfuser() is None
 FP8 = torch.float8_e4m3fn
 ONE_OF_EACH_SIZE = [FP8, torch.bfloat16, torch.float32, torch.float64]

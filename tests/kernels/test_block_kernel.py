@@ -1,12 +1,11 @@
 """The quantizing kernel on generated shapes, strides and values, with poison around every result."""
 
-import os
 import random
 
 import pytest
 import torch
 from quantizing import BLOCKS, assert_same, awkward, reference
-from support import FP8, Guarded, assert_identical
+from support import FIRST_SEED, FP8, Guarded, assert_identical
 
 import tma_transpose as tt
 from tma_transpose.planner import make_plan
@@ -14,8 +13,6 @@ from tma_transpose.pytorch.quantize_in_torch import quantize_in_torch
 from tma_transpose.runtime import launch
 from tma_transpose.targets import analyze_target
 from tma_transpose.validators import check_bank_conflicts
-
-FIRST_SEED = int(os.environ.get("TMA_TRANSPOSE_TEST_SEED", "0"))
 
 
 def generated(generator, device):

@@ -1,12 +1,12 @@
 """Generated inputs. Every output lies amid poison, which has to survive."""
 
-import os
 from collections import Counter
 
 import pytest
 from cases import check_case, copies, fusions, has_its_parameters, plan_case
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis.internal.conjecture import providers
+from support import FIRST_SEED
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.planning.gpu import KNOWN_GPUS
@@ -16,7 +16,6 @@ from tma_transpose.validators import validate
 KINDS = {"copies": copies, "fusions": fusions}
 GPU_SEEDS, GPU_CASES_PER_SEED = 16, 70  # for each kind: 2,240 in all
 LEAST_WITH_PARAMETERS = 0.1  # of the cases, which run with the parameters that they drew
-FIRST_SEED = int(os.environ.get("TMA_TRANSPOSE_TEST_SEED", "0"))
 
 
 @pytest.fixture(autouse=True)

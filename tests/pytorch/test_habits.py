@@ -69,12 +69,12 @@ def with_remarks(x):
         return [T(x.to(torch.promote_types(x.dtype, torch.float64)))]
 
 
-# Each with its count of kernels.
 class Pair(tuple):
     def __new__(cls, first, second):
         return super().__new__(cls, (first, second))
 
 
+# Each with its count of kernels.
 FUNCTIONS = {
     "in place": (in_place, 1),
     "filled by parts": (filled_by_parts, 1),

@@ -5,12 +5,11 @@ import os
 import pytest
 import torch
 from functions import check_function, random_function
-from support import Guarded
+from support import FIRST_SEED, Guarded
 
 import tma_transpose as tt
 from tma_transpose.runtime.call import Call
 
-FIRST_SEED = int(os.environ.get("TMA_TRANSPOSE_TEST_SEED", "0"))
 GPU_FUNCTIONS = int(os.environ.get("TMA_TRANSPOSE_TEST_FUNCTIONS", "640"))
 MAX_REFUSED_SHARE = 0.03
 pytestmark = pytest.mark.filterwarnings("ignore:Casting complex values", "ignore:ComplexHalf", "ignore:.*deprecated")

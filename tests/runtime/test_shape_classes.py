@@ -1,7 +1,6 @@
 """A shape that joins a class gets what planning it alone would give, and is not planned."""
 
 import gc
-import os
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ import pytest
 import torch
 from functions import random_function
 from quantizing import assert_same, reference
-from support import FP8, Guarded, T, assert_identical, random_bits
+from support import FIRST_SEED, FP8, Guarded, T, assert_identical, random_bits
 from torch.nn import functional as F
 
 import tma_transpose as tt
@@ -30,7 +29,6 @@ from tma_transpose.runtime import call, launch, shape_classes
 from tma_transpose.runtime.arguments import Arguments
 
 CPU = torch.device("cpu")
-FIRST_SEED = int(os.environ.get("TMA_TRANSPOSE_TEST_SEED", "0"))
 
 
 class Unlaunched:
