@@ -136,9 +136,9 @@ def test_a_second_derivative_is_right(name, device, launches):
 
     torch.testing.assert_close(found := first(fused), expected := first(function))
     assert launches
-    torch.testing.assert_close(
-        *(torch.autograd.grad(sum(g.square().sum() for g in gs), inputs) for gs in (found, expected))
-    )
+    # On a GPU eager may reach the node of an in-place op on a view twice, so it must keep what that saved.
+    reference = torch.autograd.grad(sum(g.square().sum() for g in expected), inputs, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(sum(g.square().sum() for g in found), inputs), reference)
 
 
 def test_an_operation_with_no_derivative_fails_only_where_eagers_does(device):
