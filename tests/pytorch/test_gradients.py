@@ -117,12 +117,45 @@ def test_a_part_under_no_grad_or_detached_has_no_gradient_and_the_rest_has(devic
 def test_only_the_inputs_that_the_gradient_needs_are_saved(device):
     x, bias, weight = leaves(device, (24, 40), (40,), (40,))
     result = tt.fuse(lambda: T(x.relu() * weight.detach() + bias), strict=True)()
-    assert {id(saved) for saved in result.grad_fn.saved_tensors} == {id(x), id(weight)}
+    assert {saved.data_ptr() for saved in result.grad_fn.saved_tensors} == {x.data_ptr(), weight.data_ptr()}
     result.mul_(2)
     with torch.no_grad():
         x.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
+
+
+WITH_NO_GRADIENT_FOR_H = {
+    "detached": lambda x, h: (x.T + h.detach()).tanh(),
+    "under no_grad": lambda x, h: x.T.sin() * torch.no_grad()(torch.exp)(h),
+    "compared": lambda x, h: x.T.sin() * (h > 0),
+    "for its dtype": lambda x, h: x.T.type_as(h).sin(),
+}
+
+
+@pytest.mark.parametrize("name", WITH_NO_GRADIENT_FOR_H)
+def test_the_graph_of_an_input_with_no_gradient_is_left_alone(name, device, launches):
+    def steps(function):
+        h, found = start.tanh(), []
+        for _ in range(2):
+            (h := function(x, h)).sum().backward()
+            found.append(x.grad)
+            x.grad = None
+        (first,) = torch.autograd.grad(function(x, h).sum(), x, create_graph=True)
+        return *found, first, *torch.autograd.grad(first.sum(), x)
+
+    (x, start), function = leaves(device, (24, 40), (40, 24)), WITH_NO_GRADIENT_FOR_H[name]
+    torch.testing.assert_close(steps(tt.fuse(function, strict=True)), steps(function))
+    assert start.grad is None and len(launches) == 5
+
+
+def test_such_an_input_is_still_checked_for_writes(device, launches):
+    x, h = leaves(device, (24, 40), (40, 24))
+    result = tt.fuse(WITH_NO_GRADIENT_FOR_H["detached"], strict=True)(x, h)
+    h.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+    assert len(launches) == 1
 
 
 @pytest.mark.parametrize("name", [*FUNCTIONS, "unsaved inputs"])

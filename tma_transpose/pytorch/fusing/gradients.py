@@ -57,18 +57,23 @@ class Differentiable:
             None if x is None else ((x.shape, x.stride(), x.dtype, x.device, 0), *[False] * 3) for x in self.outputs
         )
         try:
-            backward, _ = self._backward(tuple(usual))
+            backward, places = self._backward(tuple(usual))
         except (KernelFault, SetupError):
             raise
         except RuntimeError as error:
             raise Unsupported(f"autograd cannot derive its backward pass: {error}") from error
         self.saved = [place for place in backward.positions.values() if place < self._count]
+        # An edge to one of these would lead the backward pass into its graph, and free that.
+        self._detached = [position for position in self._leaves if places[position] is None]
+        self._leaves = {position: x for position, x in self._leaves.items() if places[position] is not None}
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         if any(inputs[position].is_inference() for position in self.saved):
             raise Unsupported(
                 "its backward pass reads a tensor of inference mode, which autograd cannot save. Clone it"
             )
+        if self._detached:
+            inputs = [x.detach() if position in self._detached else x for position, x in enumerate(inputs)]
         made: Sequence[Tensor] = FusedFunction.apply(self, *inputs)
         return made
 
