@@ -8,6 +8,7 @@ from support import ROOT
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
+from torch.utils.checkpoint import checkpoint
 
 from tma_transpose.runtime import torch_private as private
 
@@ -141,3 +142,41 @@ def test_the_fast_paths_agree_with_the_public_ones():
         assert private.current_stream(private.current_device()) == stream.cuda_stream != 0
     x = private.empty_strided_cuda((4, 6), (1, 8), torch.float16)
     assert (x.shape, x.stride(), x.dtype, x.is_cuda) == ((4, 6), (1, 8), torch.float16, True)
+
+
+def test_a_hollow_tensor_takes_a_real_ones_place_in_the_graph():
+    x = torch.ones(3, requires_grad=True)
+    hollow, real = private.Hollow.like(x, x.device), x * 2
+    assert private.is_held_by_autograd(real) and not private.is_held_by_autograd(hollow)
+    result = real[1:].sum()
+    hollow.become(real)
+    assert type(hollow) is torch.Tensor and hollow.data_ptr() == real.data_ptr() and not real.requires_grad
+    assert torch.autograd.grad(result, hollow)[0].tolist() == [0, 1, 1]
+
+
+def test_a_function_mode_sees_the_calls_between_its_push_and_its_pop():
+    private.push_function_mode(mode := Noting())
+    x, count = torch.ones(1), private.function_mode_count()
+    assert private.pop_function_mode() is mode and -x < 0 and mode.seen == [torch.ones] and count == 1
+
+
+def test_a_custom_function_holds_its_arguments():
+    class Asking(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: torch.tensor(private.is_held_by_autograd(x)))
+
+    assert Asking.apply(torch.ones(3, requires_grad=True))
+
+
+@pytest.mark.parametrize("debug", [False, True])
+def test_a_recomputation_names_its_checkpoint(debug):
+    def function(x):
+        seen.append(private.checkpoint_of(private.saved_tensor_hooks()))
+        return x.sin()
+
+    seen, x = [], torch.ones(3, requires_grad=True)
+    checkpoint(function, x, use_reentrant=False, debug=debug).sum().backward()
+    with torch.autograd.graph.save_on_cpu():
+        function(x)
+    function(x)
+    (first, none), (again, recomputation), *others = seen
+    assert first is again and none is None and recomputation is not None and others == [None, None]

@@ -5,6 +5,7 @@ Public functions exist for the stream, the device and allocation, but together t
 
 import contextlib
 import functools
+import inspect
 import operator
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -23,20 +24,26 @@ __all__ = [
     "Hollow",
     "are_hooks_allowed",
     "base_of",
+    "checkpoint_of",
     "current_device",
     "current_stream",
     "dispatching_to",
     "empty_strided_cuda",
+    "function_mode_count",
     "function_modes",
     "has_memory",
     "is_any_autocast_enabled",
     "is_below_autograd",
+    "is_held_by_autograd",
     "is_mutating",
     "is_observed",
     "is_transformed",
     "is_zero",
     "lazily_signed",
     "out_of_place",
+    "pop_function_mode",
+    "push_function_mode",
+    "saved_tensor_hooks",
     "set_grad_enabled",
     "tree_flatten",
     "tree_unflatten",
@@ -51,6 +58,8 @@ current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 empty_strided_cuda: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 set_grad_enabled = torch._C._set_grad_enabled  # what a function mode sees of torch.no_grad
+push_function_mode, pop_function_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
+function_mode_count = _len_torch_function_stack
 without_modes = torch._C._DisableTorchDispatch
 without_autocast = torch._C._DisableAutocast
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -58,6 +67,7 @@ is_below_autograd = functools.partial(
     torch._C._dispatch_tls_is_dispatch_key_excluded, torch.DispatchKey.AutogradFunctionality
 )
 are_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
+saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 is_zero = torch.Tensor._is_zerotensor  # autograd's zeros, at address 0
 # What a function mode sees of an assertion, and of a label for the profiler.
 REMARKS = {
@@ -85,6 +95,16 @@ class Hollow(torch.Tensor):
             torch._C._set_conj(new, layout.is_conj())
             torch._C._set_neg(new, layout.is_neg())
         return new
+
+    def become(self, real: torch.Tensor) -> None:
+        """Takes its place in autograd's graph too. `real` is left a detached alias, since a hook may have saved it.
+
+        `torch.utils.swap_tensors` refuses a tensor that a view or a graph refers to.
+        """
+        alias = real.detach()
+        torch._C._swap_tensor_impl(self, real)
+        torch._C._swap_tensor_impl(real, alias)
+        self.__class__ = torch.Tensor  # type: ignore[assignment]
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -134,6 +154,22 @@ def has_memory(x: torch.Tensor) -> bool:
 def base_of(x: torch.Tensor) -> torch.Tensor:
     """The tensor of which autograd takes x for a view, or x."""
     return x if x._base is None else x._base
+
+
+def is_held_by_autograd(x: torch.Tensor) -> bool:
+    """Whether it has a place in a graph, also in that of a custom function that is still running."""
+    return x.grad_fn is not None or x._use_count() > 1  # type: ignore[attr-defined]
+
+
+def checkpoint_of(hooks: Any) -> tuple[Any, Any] | None:
+    """If these saved-tensor hooks are a checkpoint's: what stands for that, and for its recomputation or None."""
+    pack = hooks and inspect.unwrap(hooks[0])
+    if getattr(pack, "__module__", None) != "torch.utils.checkpoint":
+        return None
+    cells = dict(zip(pack.__code__.co_freevars, pack.__closure__, strict=True))
+    if "frame" in cells:
+        return cells["frame"].cell_contents, None
+    return cells["target_frame_ref"].cell_contents(), pack
 
 
 def is_observed() -> bool:
