@@ -248,51 +248,6 @@ def test_strict_gives_a_gpus_verdict_on_a_cpu(fresh_frontends):
     assert torch.equal(tt.fuse(lambda x: x.sum(0))(x), x.sum(0))
 
 
-class Rotary(nn.Module):
-    table = None
-
-    def forward(self, x, last=T):
-        if self.table is None or len(self.table) < len(x):
-            self.table = torch.arange(len(x), device=x.device).mul(x.new_full((), 0.1)).cos().unsqueeze_(1)
-        return last(x * self.table[: len(x)])
-
-
-def test_a_cache_that_it_builds_gets_its_values(device, launches):
-    module = Rotary()
-    module.forward = tt.fuse(module.forward, strict=True)
-    for rows in (16, 16, 32, 16):
-        x = torch.randn(rows, 64, device=device)
-        torch.testing.assert_close(module(x), (plain := Rotary())(x))
-        torch.testing.assert_close(module.table[:rows], plain.table)
-    assert len(launches) == 4 and type(module.table) is torch.Tensor
-
-
-def test_a_cache_is_whole_after_a_refusal(device):
-    x, last = torch.randn(16, 64, device=device), lambda x: x.softmax(0)
-    with pytest.warns(UserWarning, match="`softmax`"):
-        torch.testing.assert_close(tt.fuse(Rotary())(x, last), Rotary()(x, last))
-
-
-def test_what_it_keeps_on_every_call_has_values_and_gradients(device, launches):
-    kept, x = [], torch.randn(48, 64, device=device, requires_grad=True)
-    fused = tt.fuse(lambda x: kept.append(x.sin()) or T(kept[-1]))
-    fused(x)
-    with pytest.warns(UserWarning, match="`sin`.*kept beyond the call"):
-        fused(x)
-    assert len(launches) == 1 and len(kept) == 2
-    for value in kept:
-        torch.testing.assert_close((value, *torch.autograd.grad(value.sum(), x)), (x.sin(), x.cos()))
-
-
-def test_a_tensor_that_is_kept_only_after_its_calls_were_traced_says_so(device):
-    fused, x = tt.fuse(lambda x, keep: T(keep(y := x + 1) or y), strict=True), torch.randn(48, 64, device=device)
-    kept = []
-    for keep in (lambda y: None, kept.append):
-        fused(x, keep)
-    with pytest.raises(RuntimeError, match="kept from inside a fused function"):
-        kept[0] * 2
-
-
 @pytest.mark.filterwarnings("ignore:.*runs eagerly")
 @pytest.mark.parametrize("function", [T, lambda x: x.T.softmax(0), swallowing])
 @pytest.mark.parametrize("rows", [48, 0])

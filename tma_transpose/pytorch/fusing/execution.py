@@ -73,7 +73,7 @@ class Execution:
         return self._results_in(self._held(inputs) | dict(zip(self.memories, made, strict=True)))
 
     def _results_in(self, held: Held) -> list[Tensor]:
-        return [viewed(held[memory], views) for memory, views in self.results]
+        return [viewed(held[memory], views) if views else held[memory] for memory, views in self.results]
 
     def _made(self, inputs: Sequence[Any]) -> Held:
         held = self._held(inputs)

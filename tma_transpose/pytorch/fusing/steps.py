@@ -1,4 +1,4 @@
-"""The tree of a function's torch calls, and two ways to make them again: on stand-ins, and on real tensors."""
+"""The tree of a function's torch calls, and their recording on stand-ins."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -41,6 +41,8 @@ class Step:
     before: "Step | None" = None
     call: tuple[Any, ...] = ()  # the function, the state of grad mode and autocast, and the arguments
     result: Any = None
+    saturates: bool = False  # it is a cast of `cast_transpose`
+    spares: dict[int, Any] = field(default_factory=dict)  # for each thread, the twins of `result` that it is lent
     following: dict[Any, Any] = field(default_factory=dict)  # steps, refusals, and what a finished trace came to
     changing: set[Any] = field(default_factory=set)  # the calls after it whose number has changed
     first_numbers: dict[Any, float] = field(default_factory=dict)  # of a root: for each depth and function below it
@@ -52,33 +54,26 @@ class Step:
             step = step.before
         return steps[::-1]
 
+    def refuse(self, cause: str) -> None:
+        """Later calls stop before this step."""
+        following = self.before.following if self.before else {}
+        following.update({key: Unsupported(cause) for key, step in list(following.items()) if step is self})
+
     def named(self, results: Any) -> dict[int, Any]:
         """Each of these results of the same call, under its handle's key."""
         pairs = zip(listed(self.result), listed(results), strict=True)
         return {handle.key: result for handle, result in pairs if type(handle) is Handle}
 
-    def eagerly(self, keys: Sequence[int], inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Makes the calls up to this one on real tensors, and gives what the handles of `keys` stand for."""
-
-        def real(reference: Reference) -> Tensor:
-            return values[reference.key] if isinstance(reference.key, int) else inputs[reference.key[0]]
-
-        values: dict[int, Tensor] = {}
-        for step in self.path():
-            function, state, arguments = step.call
-            args, kwargs = mapped(Reference, real, arguments)
-            with _in_state(state):
-                values |= step.named(RENAMING.get(function, function)(*args, **kwargs))
-        return [values[key] for key in keys]
-
 
 def raise_amax(cell: Tensor, x: Tensor) -> None:
-    """A step that `Recording` knows."""
+    """`Recording` knows this step, and leaves it to a kernel."""
+    if x.numel():
+        cell.clamp_(min=x.float().abs().amax())
 
 
 class Recording:
     def __init__(self, takes_device: Callable[[torch.device], bool]) -> None:
-        self.recorder = Recorder(takes_device)
+        self.takes_device, self.recorder = takes_device, Recorder(takes_device)
         self.values: dict[Any, StandIn] = {}
         self.inputs: dict[int, StandIn] = {}
         self.amaxes: list[tuple[StandIn, StandIn]] = []  # each cell, and what it is raised to the largest of
@@ -91,7 +86,7 @@ class Recording:
         return self.values[reference.key]
 
     def run(self, function: Any, state: tuple[Any, ...], arguments: Any) -> Any:
-        with outside_inference_mode(), _in_state(state):
+        with outside_inference_mode(), in_state(state):
             args, kwargs = mapped(Reference, self.value, arguments)
             if function is raise_amax:
                 return self.amaxes.append((args[0], args[1].frozen()))
@@ -118,8 +113,12 @@ def current_state() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), cuda, cpu, torch.get_default_dtype()
 
 
+def inference_mode_as(is_on: bool) -> AbstractContextManager[Any]:
+    return contextlib.nullcontext() if torch.is_inference_mode_enabled() == is_on else torch.inference_mode(is_on)
+
+
 def outside_inference_mode() -> AbstractContextManager[Any]:
-    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
+    return inference_mode_as(False)
 
 
 def _saving_values() -> AbstractContextManager[Any]:
@@ -127,7 +126,7 @@ def _saving_values() -> AbstractContextManager[Any]:
     return torch.autograd.graph.saved_tensors_hooks(lambda x: x.frozen() if type(x) is StandIn else x, lambda x: x)
 
 
-def _in_state(state: tuple[Any, ...]) -> AbstractContextManager[Any]:
+def in_state(state: tuple[Any, ...]) -> AbstractContextManager[Any]:
     """Autocast is always entered anew, to turn its cache off."""
     return _entered(*state) if is_any_autocast_enabled() or state != current_state() else contextlib.nullcontext()
 

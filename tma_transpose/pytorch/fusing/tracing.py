@@ -1,17 +1,13 @@
 """Follows a function's torch calls, and records them only when they differ from those of every earlier call.
 
 The function's Python runs on every call, so nothing that it reads can go stale. Its calls are looked up in a tree of
-steps, and answered with handles that have only shapes.
+steps, and answered with handles that have only shapes. At a refusal the handles become real tensors, and the function
+goes on eagerly.
 """
 
-import gc
-import traceback
-import weakref
 from collections.abc import Callable, Sequence
 from copy import copy
-from numbers import Number
-from pathlib import Path
-from types import EllipsisType, NoneType
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -19,8 +15,18 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tma_transpose.errors import Unsupported
+from tma_transpose.pytorch.fusing.calls import (
+    NEVER,
+    QUERIES,
+    STEPS_ONLY_ON_HANDLES,
+    WITHOUT_A_TENSOR,
+    caller,
+    counts_on_saturation,
+)
+from tma_transpose.pytorch.fusing.keys import Keys, NoKernels, Returned
+from tma_transpose.pytorch.fusing.loans import Loans, lend, new_handle
 from tma_transpose.pytorch.fusing.numbers import may_become_a_tensor, with_a_tensor
-from tma_transpose.pytorch.fusing.recording import describe
+from tma_transpose.pytorch.fusing.replay import replay, saturating_cast
 from tma_transpose.pytorch.fusing.stand_ins import StandIn
 from tma_transpose.pytorch.fusing.steps import (
     ITS_ARGUMENT,
@@ -30,132 +36,134 @@ from tma_transpose.pytorch.fusing.steps import (
     Reference,
     Step,
     current_state,
+    inference_mode_as,
     listed,
-    outside_inference_mode,
     raise_amax,
 )
 from tma_transpose.pytorch.fusing.trees import mapped
-from tma_transpose.runtime.signature import require_plain
 from tma_transpose.runtime.torch_private import (
-    REMARKS,
+    checkpoint_of,
     function_modes,
-    is_zero,
-    set_grad_enabled,
-    tree_flatten,
+    is_held_by_autograd,
+    pop_function_mode,
+    push_function_mode,
+    saved_tensor_hooks,
 )
-
-PROPERTIES = "shape ndim dtype device layout itemsize nbytes is_sparse is_nested is_quantized"
-DEVICES = "is_cuda is_cpu is_meta is_mps is_xpu is_xla"
-METHODS = "size dim ndimension stride numel nelement element_size get_device is_contiguous __len__"
-BOTH_WAYS = "is_floating_point is_complex is_signed is_conj is_neg"
-QUERIES = {
-    *(getattr(Tensor, name).__get__ for name in f"{PROPERTIES} {DEVICES}".split()),
-    *(getattr(Tensor, name) for name in f"{METHODS} {BOTH_WAYS}".split()),
-    *(getattr(torch, name) for name in f"numel result_type promote_types can_cast device {BOTH_WAYS}".split()),
-    is_zero,
-    set_grad_enabled,
-}
-REQUIRES_GRAD = Tensor.requires_grad.__get__  # type: ignore[attr-defined]
-WITHOUT_A_TENSOR = (Tensor.__setitem__, raise_amax, REQUIRES_GRAD)
-NEVER = (
-    *(Tensor.data_ptr, Tensor.numpy, Tensor.tolist, Tensor.__repr__, Tensor.__format__),
-    *(Tensor.requires_grad_, Tensor.backward, torch.autograd.backward, torch.autograd.grad),
-)
-EXACT = {int, bool, str, NoneType, EllipsisType, torch.dtype, torch.device, torch.layout, torch.memory_format}
-PLAIN = (float, Number, str, range, type)
-LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
-
-
-class NoKernels(Unsupported):
-    """PyTorch is the expected way to run these tensors, so it needs no warning."""
-
-
-class Rejected(Unsupported):
-    """PyTorch raised an error on the stand-ins. It may be the caller's own, which an eager run shows."""
-
-
-# The leaves, with a Reference for each handle; their structure, or None for one tensor; and the handles' keys.
-Returned = tuple[list[Any], Any, tuple[int, ...]]
 
 
 def current_trace() -> "Trace | None":
     if torch.compiler.is_compiling():
         return None
-    return next((mode for mode in function_modes() if isinstance(mode, Trace)), None)
+    return next((mode for mode in function_modes() if isinstance(mode, Trace) and not mode.is_eager), None)
 
 
-class Trace(TorchFunctionMode):
-    """One call. `inputs` are the real tensors that it used, wherever it found them.
+class Trace(Keys, TorchFunctionMode):
+    """One call. Only copies of a refusal are raised: a stored exception would tie its tensors into a cycle."""
 
-    A refusal stands even where the function catches it. Only copies of one are raised, since a stored exception
-    would tie the caller's tensors into a cycle.
-    """
-
-    def __init__(self, root: Step, takes_device: Callable[[torch.device], bool]) -> None:
-        super().__init__()
+    def __init__(
+        self, root: Step, takes_device: Callable[[torch.device], bool], gives_verdict: bool = False, hooks: Any = None
+    ) -> None:
         self.step, self._root, self._depth = root, root, 0
-        self.inputs: list[Tensor] = []
-        self.branch: tuple[Step, Any] | None = None  # where it left the known steps
-        self._takes_device, self._may_differentiate = takes_device, torch.is_grad_enabled()
-        self._has_gradients = False
-        self._input_keys: dict[int, Any] = {}
-        self._renamed: dict[int, Handle] = {}
+        Keys.__init__(self, takes_device, gives_verdict)
+        self._may_differentiate, self._is_inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        self._thread, self._hooks = get_ident(), hooks
+        self._numbers: dict[Step, tuple[Any, float]] = {}
         self._recording: Recording | None = None
-        self._refusal: Unsupported | None = None
-        self._lent: list[tuple[weakref.ref[Handle], Step, Any]] = []  # each with the place of its step in the tree
+        self._loans: Loans | None = None
+        self.refusal: Unsupported | None = None
+        self.branch: tuple[Step, Any] | None = None  # where it left the known steps
+        self.is_eager = False  # PyTorch has made its calls so far, and gets the rest
+        self.is_stopped = False  # it could not go on eagerly, and the function must run again
+        self.keeps = False  # the function holds a handle beyond the call
 
-    def follow(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Returned:
+    def follow(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], only_asks: bool = False
+    ) -> Returned:
+        """Once it is eager, the whole result is one leaf. With `only_asks`, a refusal outranks a later error."""
+        returned: Returned | None = None
         try:
-            returned = self._returned(self._call(function, args, kwargs))
-        except Unsupported as refusal:
-            self._refusal = self._refusal or copy(refusal)
-        if self._lent:
-            self._fill_kept_handles()
-        if self._refusal is not None:
-            raise copy(self._refusal)
+            returned = self._returned(self._call(function, args, kwargs, only_asks))
+        finally:
+            if (returned is None or self.is_stopped) and not self.is_eager and self.loans().held():
+                self.eagerly(())  # a cache that it has built outlives the error
+        if self.refusal is None and returned[2] not in self.step.following and (kept := self.loans().kept()):
+            self.keeps = True
+            kept[0][1].refuse("its result is kept beyond the call, and a kernel writes only results")
         return returned
 
-    def _call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _call(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], only_asks: bool) -> Any:
+        push_function_mode(self)
         try:
-            with self:
-                return function(*args, **kwargs)
+            return function(*args, **kwargs)
         except Exception:
-            if self._refusal is None:  # or the function has answered the refusal with an error of its own
+            if self.refusal is None or not (self.is_stopped or only_asks):
                 raise
+        finally:
+            pop_function_mode()
         return None
+
+    def loans(self) -> Loans:
+        """For when it takes no more steps."""
+        self._loans = self._loans or Loans(self.step)
+        return self._loans
+
+    def eagerly(self, keys: Sequence[int]) -> list[Tensor]:
+        """Has PyTorch make the calls so far. Gives what `keys` stand for, and fills the handles that are still held."""
+        self.is_eager = True
+        with inference_mode_as(self._is_inference):
+            values = replay(self.step, self.inputs, self._numbers)
+            self.loans().fill(values, self.inputs, lambda handle: self._by_its_last_name(handle).key)
+        return [values[key] for key in keys]
+
+    def _refuse(self, refusal: Unsupported) -> None:
+        """A replay would not reach into a graph that holds handles, and would save into the wrong checkpoint."""
+        self.refusal, steps = refusal, self.step.path()
+        if self._may_differentiate or any(step.call[1][0] for step in steps):
+            is_in_graph = any(is_held_by_autograd(twin) for twin, _ in self.loans().held())
+            has_entered = checkpoint_of(saved_tensor_hooks()) not in (None, checkpoint_of(self._hooks))
+            self.is_stopped = is_in_graph or (has_entered and bool(steps))
+        if not self.is_stopped:
+            self.eagerly(())
 
     def raise_amax(self, cell: Tensor, x: Tensor) -> None:
         torch.overrides.handle_torch_function(raise_amax, (), cell, x)
 
     def recording(self) -> Recording:
         """Of the steps so far."""
-        if self._recording is None:
-            self._recording = Recording(self._takes_device)
+        if self._recording is None or self._recording.takes_device is not self.takes_device:
+            self._recording = Recording(self.takes_device)
             for step in self.step.path():
                 self._recording.values |= step.named(self._recording.run(*step.call))
         return self._recording
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.is_eager:
+            return function(*args, **(kwargs or {}))
         if function in QUERIES:
             args = mapped(Handle, self._by_its_last_name, args) if self._renamed else args
             return function(*args, **(kwargs or {}))
-        if (function in REMARKS or function == REQUIRES_GRAD) and not any(type(x) is Handle for x in args):
+        if function in STEPS_ONLY_ON_HANDLES and not any(type(x) is Handle for x in args):
             return function(*args, **(kwargs or {}))
-        if self._refusal is None:
+        if self.refusal is None:
             try:
                 return self._take_step(function, args, kwargs or {})
-            except NoKernels as refusal:
-                self._refusal = copy(refusal)
-            except Unsupported as refusal:
-                self._refusal = type(refusal)(f"{_caller(function)}: {refusal}")
-        raise copy(self._refusal)
+            except NoKernels as error:
+                refusal: Unsupported = copy(error)
+            except Unsupported as error:
+                refusal = type(error)(f"{caller(function)}: {error}")
+            self._refuse(refusal)
+        if self.is_stopped:
+            raise Unsupported(str(self.refusal))
+        return (saturating_cast if counts_on_saturation(function, args) else function)(*args, **(kwargs or {}))
 
     def _take_step(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         state, before = current_state(), self.step
         key = function, state, *map(self._key, args), self._key(tuple(kwargs.items())) if kwargs else None
         step = before.following.get(key)
         if step is None and not kwargs and may_become_a_tensor(function, args) and self._has_changed(key, *args):
-            return self._take_step(*with_a_tensor(function, *args), kwargs)
+            result = self._take_step(*with_a_tensor(function, *args), kwargs)
+            self._numbers[self.step] = function, args[1]
+            return result
         if step is None or self._recording:
             arguments = mapped(Tensor, lambda x: Reference(self._key(x)), (args, kwargs))
             step = before.following[key] = self._record((function, state, arguments))
@@ -166,11 +174,8 @@ class Trace(TorchFunctionMode):
         self._depth += 1
         if function in RENAMING:
             self._renamed[args[0].key] = step.result
-        if function in RENAMING or step.result is ITS_ARGUMENT:
             return args[0]
-        if self._recording:
-            return mapped(Handle, lambda handle: self._lend(handle, before, key), step.result)
-        return step.result.copy() if type(step.result) is list else step.result  # the function may change a list
+        return args[0] if step.result is ITS_ARGUMENT else lend(step, self._thread)
 
     def _has_changed(self, key: tuple[Any, ...], x: Tensor, number: float) -> bool:
         """Whether this call has had another number, at any shape. A constant stays one, since PyTorch may need it."""
@@ -189,101 +194,20 @@ class Trace(TorchFunctionMode):
         except Unsupported as refusal:
             return Unsupported(*refusal.args)
         except (RuntimeError, ValueError, TypeError, IndexError, ZeroDivisionError) as error:
-            return Rejected(str(error).partition("\n")[0])
+            # It may be the caller's own, which PyTorch then raises on the real tensors.
+            return Unsupported(str(error).partition("\n")[0])
         if call[0] not in WITHOUT_A_TENSOR and not all(type(x) is StandIn or x is ITS_ARGUMENT for x in listed(result)):
             return Unsupported("its result is no tensor that a kernel could compute")
-        step = Step(self.step, call, mapped(StandIn, self._handle, result))
+        handles = mapped(StandIn, lambda like: new_handle(like, self._may_differentiate), result)
+        step = Step(self.step, call, handles, counts_on_saturation(call[0], call[2][0]))
         recording.values |= step.named(result)
         return step
 
-    def _handle(self, like: Tensor) -> Handle:
-        with outside_inference_mode():
-            handle = Handle.like(like, like.device)
-        handle.key = id(handle)
-        handle.requires_grad = self._may_differentiate and (like.is_floating_point() or like.is_complex())
-        return handle
-
-    def _lend(self, handle: Handle, before: Step, key: Any) -> Handle:
-        """Nothing of ours holds the twin, so it outlives the call only if the function keeps it."""
-        twin = self._handle(handle)
-        twin.key = handle.key
-        self._lent.append((weakref.ref(twin), before, key))
-        return twin
-
-    def _fill_kept_handles(self) -> None:
-        """A cache that the function built gets its values. A later call that would keep them again runs eagerly."""
-        if any(reference() is not None for reference, _, _ in self._lent):
-            gc.collect()
-        kept = [(twin, before, key) for reference, before, key in self._lent if (twin := reference()) is not None]
-        self._lent.clear()
-        if kept:
-            _, before, key = kept[0]
-            before.following[key] = Unsupported("its result is kept beyond the call, and a kernel writes only results")
-            twins = [twin for twin, _, _ in kept]
-            values = self.step.eagerly([self._by_its_last_name(twin).key for twin in twins], self.inputs)
-            for twin, value in zip(twins, values, strict=True):
-                torch.utils.swap_tensors(twin, value.view_as(value))
-
-    def _by_its_last_name(self, handle: Handle) -> Handle:
-        return self._renamed.get(handle.key, handle)
-
     def _returned(self, result: Any) -> Returned:
-        if type(result) is Handle:
-            return [Reference(key := self._key(result))], None, (key,)
-        leaves, structure = ([result], None) if isinstance(result, Tensor) else tree_flatten(result, _is_size)
-        for leaf in leaves:
-            if not isinstance(leaf, Tensor | torch.Size | int | float | str | None):
-                raise Unsupported(
-                    f"it returns a {type(leaf).__name__}; return tensors, or tuples, lists or dicts of them"
-                )
-        leaves = [Reference(self._key(leaf)) if type(leaf) is Handle else leaf for leaf in leaves]
-        return leaves, structure, tuple({leaf.key: None for leaf in leaves if type(leaf) is Reference})
-
-    def _key(self, value: Any) -> Any:
-        if (kind := type(value)) is Handle:
-            if value.grad_fn is not None and (self._has_gradients or _leads_to_a_real_tensor(value.grad_fn)):
-                raise Unsupported(
-                    "a custom autograd.Function has made this tensor, and its backward pass would be lost"
-                )
-            return (self._by_its_last_name(value) if self._renamed else value).key
-        if kind in EXACT:
-            return kind, value
-        if isinstance(value, Tensor):
-            return self._input_keys.get(id(value)) or self._new_input(value)
-        if isinstance(value, (list, tuple)):
-            return kind, *map(self._key, value)
-        if kind is slice and not any(isinstance(end, Tensor) for end in (value.start, value.stop, value.step)):
-            return slice, repr(value)
-        if not isinstance(value, PLAIN):
-            raise Unsupported(f"it is given a {type(value).__name__}, whose contents a kernel cannot follow")
-        return kind, repr(value)  # tells 0.0 from -0.0, and equals itself for NaN
-
-    def _new_input(self, tensor: Tensor) -> Any:
-        require_plain(tensor)
-        (shape, _, _, device, _), requires_grad, _, _ = description = describe(tensor)
-        is_taken = self._takes_device(device) if shape or not tensor.is_cpu else True
-        if 0 in shape or is_zero(tensor) or not is_taken:
-            raise NoKernels(f"a tensor has no memory, or is on {device}, which has no TMA kernels")
-        self._has_gradients |= requires_grad
-        key = self._input_keys[id(tensor)] = len(self.inputs), description
-        self.inputs.append(tensor)
-        return key
-
-
-def _is_size(item: Any) -> bool:
-    return type(item) is torch.Size
-
-
-def _leads_to_a_real_tensor(node: Any) -> bool:
-    """A custom function may give a gradient to an argument that its forward pass never reads."""
-    if not isinstance(node, torch.autograd.function.BackwardCFunction):
-        return type(getattr(node, "variable", None)) is not Handle
-    return any(_leads_to_a_real_tensor(earlier) for earlier, _ in node.next_functions if earlier is not None)
-
-
-def _caller(function: Any) -> str:
-    """The call as its author wrote it."""
-    name = getattr(getattr(function, "__self__", None), "__name__", "") if function.__name__ == "__get__" else ""
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    own = next(f for f in frames if not any(map(Path(f.f_code.co_filename).is_relative_to, LIBRARIES)))
-    return f"`{name or function.__name__}` at {own.f_code.co_filename}:{own.f_lineno}"
+        if self.refusal is None and not self.is_eager:
+            try:
+                return self._with_references(result)
+            except Unsupported as error:
+                refusal = copy(error)
+            self._refuse(refusal)
+        return [None if self.is_stopped else result], None, ()

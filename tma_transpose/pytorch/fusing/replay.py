@@ -1,0 +1,50 @@
+"""Makes a trace's calls again, on real tensors."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tma_transpose.pytorch.fusing.steps import RENAMING, Reference, Step, in_state
+from tma_transpose.pytorch.fusing.trees import mapped
+
+Numbers = Mapping[Step, tuple[Any, float]]  # the function and the number of each call whose number became an input
+
+
+def replay(last: Step, inputs: Sequence[Tensor], numbers: Numbers) -> dict[int, Tensor]:
+    """Gives what each handle up to this step stands for."""
+
+    def real(reference: Reference) -> Tensor:
+        return values[reference.key] if isinstance(reference.key, int) else inputs[reference.key[0]]
+
+    values: dict[int, Tensor] = {}
+    for step in last.path():
+        function, state, arguments = step.call
+        args, kwargs = mapped(Reference, real, arguments)
+        if step in numbers:
+            function, number = numbers[step]
+            args = args[0], number
+        function = saturating_cast if step.saturates else RENAMING.get(function, function)
+        with _default_dtype(state[-1]), in_state(state):
+            values |= step.named(function(*args, **kwargs))
+    return values
+
+
+def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """As a kernel casts to fp8."""
+    return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """It is the whole process's, so it is set only where the function has changed it since."""
+    if (current := torch.get_default_dtype()) == dtype:
+        yield
+        return
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(current)
