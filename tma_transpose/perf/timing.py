@@ -11,6 +11,8 @@ from tma_transpose.ir.integers import ceil_div
 
 MIN_SETS, MAX_SETS, MIN_TOTAL_BYTES = 6, 200, 800_000_000
 ROUNDS = 9
+# After memory goes back to the driver, every kernel takes 15% longer for 2 ms a gigabyte on an H100. This is twice that.
+SECONDS_FOR_A_FREED_BYTE = 4e-12
 Key = TypeVar("Key")
 
 
@@ -35,12 +37,19 @@ class Replay:
 
 def copy_replays(moved_bytes: int) -> list[Replay]:
     """The yardstick is the faster of these, since `clone` alone is slow at some sizes."""
-    torch.cuda.empty_cache()  # each earlier graph had a pool of its own, which a capture cannot reclaim
+    _free_earlier_graphs()
     words = max(moved_bytes // 8, 1)
     sets = [
         [torch.randint(2**31 - 1, (words,), dtype=torch.int32, device="cuda")] for _ in range(set_count(moved_bytes))
     ]
     return [Replay(torch.clone, sets), Replay(torch.neg, sets)]
+
+
+def _free_earlier_graphs() -> None:
+    """Each had a pool of its own, which a capture cannot reclaim."""
+    held = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    time.sleep((held - torch.cuda.memory_reserved()) * SECONDS_FOR_A_FREED_BYTE)
 
 
 def time_replays(replays: Mapping[Key, Replay], copies: Sequence[Replay]) -> tuple[dict[Key, float], float]:
