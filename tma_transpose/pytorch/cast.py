@@ -13,6 +13,7 @@ from tma_transpose.ir.dtypes import DTYPES
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.problem import Scalar, dense_strides
 from tma_transpose.pytorch import shards
+from tma_transpose.pytorch.fusing.steps import saturating_cast
 from tma_transpose.pytorch.fusing.tracing import current_trace
 from tma_transpose.pytorch.permute import REMEMBERED_SHAPES, check_out, new_output, permute, refuse_overlap, transpose
 from tma_transpose.pytorch.portable import call_or_none, is_direct, is_dtensor, refuse_array, require_tensor
@@ -118,10 +119,12 @@ def _working_dtype(dtype: torch.dtype) -> torch.dtype:
 def _cast(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> Tensor:
     working = _working_dtype(x.dtype)
     product = x.to(working) * (number if scale is None else scale.to(working))
-    # A kernel's own cast saturates, to any fp8 type but one.
-    if dtype.itemsize == 1 and (dtype == torch.float8_e8m0fnu or current_trace() is None):
-        product = product.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
-    return product.to(dtype)
+    if dtype.itemsize > 1:
+        return product.to(dtype)
+    if dtype == torch.float8_e8m0fnu or current_trace() is None:  # the one fp8 type at which a kernel does not saturate
+        return saturating_cast(product, dtype)
+    cast: Tensor = torch.overrides.handle_torch_function(saturating_cast, (), product, dtype)
+    return cast
 
 
 def _cast_shards(

@@ -1,9 +1,7 @@
 """The kinds of torch call that a trace tells apart, and who has made one."""
 
 import traceback
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import torch
@@ -30,23 +28,12 @@ NEVER = (
     *(Tensor.data_ptr, Tensor.numpy, Tensor.tolist, Tensor.__repr__, Tensor.__format__),
     *(Tensor.requires_grad_, Tensor.backward, torch.autograd.backward, torch.autograd.grad),
 )
-TORCH, FUSING, PACKAGE = Path(torch.__file__).parent, Path(__file__).parent, Path(__file__).parents[2]
+TORCH, PACKAGE = Path(torch.__file__).parent, Path(__file__).parents[2]
 
 
 def caller(function: Any) -> str:
     """The call as its author wrote it."""
     name = getattr(getattr(function, "__self__", None), "__name__", "") if function.__name__ == "__get__" else ""
-    own = next(_frames_outside(TORCH, PACKAGE))
-    return f"`{name or function.__name__}` at {own.f_code.co_filename}:{own.f_lineno}"
-
-
-def counts_on_saturation(function: Any, args: Sequence[Any]) -> bool:
-    """Whether this is the cast to fp8 of `cast_transpose`, which leaves its clamp out of a trace."""
-    if function is not Tensor.to or not isinstance(dtype := args[-1], torch.dtype) or dtype.itemsize != 1:
-        return False
-    return next(_frames_outside(TORCH, FUSING)).f_globals.get("__name__") == "tma_transpose.pytorch.cast"
-
-
-def _frames_outside(*folders: Path) -> Iterator[FrameType]:
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    return (frame for frame in frames if not any(map(Path(frame.f_code.co_filename).is_relative_to, folders)))
+    own = next(f for f in frames if not any(map(Path(f.f_code.co_filename).is_relative_to, (TORCH, PACKAGE))))
+    return f"`{name or function.__name__}` at {own.f_code.co_filename}:{own.f_lineno}"

@@ -26,15 +26,9 @@ def replay(last: Step, inputs: Sequence[Tensor], numbers: Numbers) -> dict[int, 
         if step in numbers:
             function, number = numbers[step]
             args = args[0], number
-        function = saturating_cast if step.saturates else RENAMING.get(function, function)
         with _default_dtype(state[-1]), in_state(state):
-            values |= step.named(function(*args, **kwargs))
+            values |= step.named(RENAMING.get(function, function)(*args, **kwargs))
     return values
-
-
-def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """As a kernel casts to fp8."""
-    return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
 
 
 @contextlib.contextmanager

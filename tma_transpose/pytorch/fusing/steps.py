@@ -41,7 +41,6 @@ class Step:
     before: "Step | None" = None
     call: tuple[Any, ...] = ()  # the function, the state of grad mode and autocast, and the arguments
     result: Any = None
-    saturates: bool = False  # it is a cast of `cast_transpose`
     spares: dict[int, Any] = field(default_factory=dict)  # for each thread, the twins of `result` that it is lent
     following: dict[Any, Any] = field(default_factory=dict)  # steps, refusals, and what a finished trace came to
     changing: set[Any] = field(default_factory=set)  # the calls after it whose number has changed
@@ -71,6 +70,11 @@ def raise_amax(cell: Tensor, x: Tensor) -> None:
         cell.clamp_(min=x.float().abs().amax())
 
 
+def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`Recording` knows this step too, and drops its clamp, since a kernel's own cast saturates."""
+    return x.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max).to(dtype)
+
+
 class Recording:
     def __init__(self, takes_device: Callable[[torch.device], bool]) -> None:
         self.takes_device, self.recorder = takes_device, Recorder(takes_device)
@@ -90,6 +94,8 @@ class Recording:
             args, kwargs = mapped(Reference, self.value, arguments)
             if function is raise_amax:
                 return self.amaxes.append((args[0], args[1].frozen()))
+            if function is saturating_cast:
+                function = Tensor.to
             if function in RENAMING and args[0].home.is_input and not args[0].views:
                 raise Unsupported("it changes the shape of an input")
             if function == Tensor.data.__get__ and args[0].requires_grad and not args[0].home.is_input:  # type: ignore[attr-defined]

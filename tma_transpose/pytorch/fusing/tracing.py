@@ -21,12 +21,11 @@ from tma_transpose.pytorch.fusing.calls import (
     STEPS_ONLY_ON_HANDLES,
     WITHOUT_A_TENSOR,
     caller,
-    counts_on_saturation,
 )
 from tma_transpose.pytorch.fusing.keys import Keys, NoKernels, Returned
 from tma_transpose.pytorch.fusing.loans import Loans, lend, new_handle
 from tma_transpose.pytorch.fusing.numbers import may_become_a_tensor, with_a_tensor
-from tma_transpose.pytorch.fusing.replay import replay, saturating_cast
+from tma_transpose.pytorch.fusing.replay import replay
 from tma_transpose.pytorch.fusing.stand_ins import StandIn
 from tma_transpose.pytorch.fusing.steps import (
     ITS_ARGUMENT,
@@ -154,7 +153,7 @@ class Trace(Keys, TorchFunctionMode):
             self._refuse(refusal)
         if self.is_stopped:
             raise Unsupported(str(self.refusal))
-        return (saturating_cast if counts_on_saturation(function, args) else function)(*args, **(kwargs or {}))
+        return function(*args, **(kwargs or {}))
 
     def _take_step(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         state, before = current_state(), self.step
@@ -199,7 +198,7 @@ class Trace(Keys, TorchFunctionMode):
         if call[0] not in WITHOUT_A_TENSOR and not all(type(x) is StandIn or x is ITS_ARGUMENT for x in listed(result)):
             return Unsupported("its result is no tensor that a kernel could compute")
         handles = mapped(StandIn, lambda like: new_handle(like, self._may_differentiate), result)
-        step = Step(self.step, call, handles, counts_on_saturation(call[0], call[2][0]))
+        step = Step(self.step, call, handles)
         recording.values |= step.named(result)
         return step
 
