@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import islice
 from typing import Any
 
 import torch
 
 from tma_transpose.errors import InputMismatch, InvalidParams, Unsupported
-from tma_transpose.heuristics.runs import by_price, candidates
+from tma_transpose.heuristics.candidates import by_price, plans_of
+from tma_transpose.ir.problem import Problem
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer
 from tma_transpose.planner import make_plan
@@ -40,7 +41,7 @@ class Explanation:
     occupancy: float | None = None
     source: str | None = field(default=None, repr=False)
     kernel_name: str | None = None  # as a profile shows it. It ends in "nvfuser" where nvFuser wrote the source.
-    # The run kernel's cheapest tiles, each with the share by which it is expected to be slower than a copy.
+    # The heuristic's cheapest, each with its price, whose unit is a copy's time.
     candidates: tuple[tuple[TransposeParams, float], ...] = ()
 
     def bank_map(self) -> str:
@@ -72,7 +73,7 @@ class Explanation:
                 for one in plan.earlier
             ),
             ("parameters", repr(plan.params)),
-            *(("candidate", f"{price:.1%} over a copy's time: {params!r}") for params, price in self.candidates),
+            *(("candidate", f"price {price:.3f}: {params!r}") for params, price in self.candidates),
             ("axes", " x ".join(map(str, plan.problem.sizes))),
             *((operand.name, move) for operand, move in moves),
             *(("no tensor map", note) for note in plan.notes),
@@ -100,7 +101,7 @@ def explain(
         card = choose_gpu(gpu, inputs)
         analysis, _ = analyze_target(fd_or_fn, inputs)
         plan = make_plan(analysis.problem, card, params or getattr(fd_or_fn, "params", None))
-        return explain_plan(plan, renderer_of(fd_or_fn))
+        return replace(explain_plan(plan, renderer_of(fd_or_fn)), candidates=_cheapest(analysis.problem, card))
     except (InvalidParams, InputMismatch):
         raise
     except Unsupported as refusal:
@@ -133,13 +134,13 @@ def explain_plan(plan: Plan, renderer: Renderer = OWN_RENDERER) -> Explanation:
         occupancy=blocks(needed) * plan.kernel.threads / plan.gpu.threads_per_sm,
         source=source.kernel,
         kernel_name=source.name,
-        candidates=_cheapest(plan) if plan.params.method == "runs" else (),
     )
 
 
-def _cheapest(plan: Plan) -> tuple[tuple[TransposeParams, float], ...]:
-    ranked = islice(by_price(plan.problem, plan.gpu, candidates(plan.problem, TransposeParams())), SHOWN_CANDIDATES)
+def _cheapest(problem: Problem, gpu: Gpu) -> tuple[tuple[TransposeParams, float], ...]:
+    ranked = () if problem.recipe else islice(by_price(plans_of(problem, gpu)), SHOWN_CANDIDATES)
+    chosen = ((plan.params, price) for price, plan in ranked)
     return tuple(
-        (TransposeParams(method="runs", tile_size1=one.tile_size1, tile_size2=one.tile_size2), price)
-        for price, one in ranked
+        (TransposeParams(method=p.method, tile_size1=p.tile_size1, tile_size2=p.tile_size2), price)
+        for p, price in chosen
     )

@@ -83,3 +83,10 @@ class EmulatedLauncher:
         launch = Launch(config.grid, config.block[0], config.shared_bytes, len(addresses), *pointers)
         if faults := self._library.emulate(ctypes.byref(launch)):
             raise EmulatorFault([name for bit, name in enumerate(FAULTS) if faults >> bit & 1], self.plan.params)
+
+
+class Unlaunched:
+    """A launcher's arguments, with no kernel behind them."""
+
+    def __init__(self, plan, device, renderer=OWN_RENDERER):
+        self.arguments = Arguments(plan, renderer.render(plan.kernel, plan.gpu).parameters)

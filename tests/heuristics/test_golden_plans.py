@@ -13,4 +13,4 @@ def test_every_choice_is_the_tables():
 @pytest.mark.parametrize("cost", FITTED)
 def test_each_fitted_cost_decides_some_choice(cost, monkeypatch):
     monkeypatch.setitem(FITTED, cost, 0)
-    assert any(choice(case) != golden for case, golden in read_table().items() if "method=runs" in golden)
+    assert any(choice(case) != golden for case, golden in read_table().items())

@@ -73,8 +73,8 @@ def test_a_tensor_that_fits_in_l2_runs_in_one_wave():
 
 
 def test_more_inputs_share_the_budget():
-    one, four = (plan_of(*summed(n, 4, (4096, 4096))).params for n in (1, 4))
-    assert four.tile_size1 * four.tile_size2 < one.tile_size1 * one.tile_size2
+    one, eight = (prod(plan_of(*summed(n, 8, (4096, 4096))).kernel.tile) for n in (1, 8))
+    assert eight < one and 8 * eight * 4 <= 32 * 1024
 
 
 @pytest.mark.parametrize(("n_inputs", "n_outputs"), [(64, 1), (65, 1), (100, 1), (127, 1), (1, 100), (60, 60)])
@@ -159,6 +159,12 @@ def test_illegal_parameters_are_named(params, message):
         copy_plan((4096, 4096), (1, 0), torch.float32, **params)
 
 
+def test_a_field_that_the_heuristics_method_cannot_take_gets_another_method():
+    assert copy_plan((601, 1001), (1, 0), method="registers") == copy_plan((601, 1001), (1, 0))
+    assert copy_plan((601, 1001), (1, 0), chunks_per_thread=7).params.method == "runs"
+    assert copy_plan((601, 1001), (1, 0), cache_policy="evict_last").params.method == "runs"
+
+
 def test_tiny_matrices_go_to_the_run_kernel_or_else_to_the_fallback():
     assert plan_of(*summed(2, 1, (10**6, 4, 4))).params.method == "runs"
     with pytest.raises(tt.Unsupported, match="batch of 4 x 4 matrices"):
@@ -174,8 +180,9 @@ def test_tiny_matrices_go_to_the_run_kernel_or_else_to_the_fallback():
         ((8200, 8200), "runs"),  # large, and its rows cut sectors
         ((2**21, 32), "tma"),
         ((2**21, 16), "runs"),
-        ((512, 1001), "runs"),
-        ((1001, 512), "registers"),
+        ((4096, 4001), "runs"),
+        ((255, 257), "registers"),
+        ((101, 512), "tma"),  # small, so its odd side takes plain stores
         ((8191, 8192), "runs"),
         ((5, 2**17), "runs"),
     ],
@@ -208,13 +215,23 @@ def test_the_run_kernel_needs_runs(function, cause):
         plan_of(function, [meta(64, 64)], method="runs")
 
 
-def test_explain_shows_the_runners_up_and_their_prices():
-    inputs = [meta(8191, 8193)]
+@pytest.mark.parametrize(("shape", "methods"), [((8191, 8193), 1), ((8192, 8192), 1), ((701, 1024), 2)])
+def test_explain_shows_the_runners_up_and_their_prices(shape, methods):
+    inputs = [meta(*shape)]
     found = tt.explain(T, inputs)
     plans, prices = zip(*((plan_of(T, inputs, **p.given()), price) for p, price in found.candidates), strict=True)
-    assert plans[0] == found.plan and len({plan.kernel.tile for plan in plans}) == 4
-    assert 0 < prices[0] < prices[1] <= prices[2] <= prices[3] < 1 and str(found).count("over a copy's time") == 4
+    assert plans[0] == found.plan and len({plan.kernel for plan in plans}) == 4
+    assert len({plan.params.method for plan in plans}) == methods
+    assert 0 < prices[0] <= prices[1] <= prices[2] <= prices[3] < 1 and prices[0] < prices[3]
+    assert str(found).count("price 0.") == 4
     assert [one["price"] for one in json.loads(found.to_json())["candidates"]] == list(prices)
+
+
+def test_a_dear_operation_gets_a_smaller_tile():
+    cheap, dear = (
+        plan_of(lambda x, f=f: T(f(x)), [meta(1024, 1024, dtype=torch.half)]) for f in (torch.neg, torch.sin)
+    )
+    assert prod(dear.kernel.tile) < prod(cheap.kernel.tile)
 
 
 def test_an_older_gpu_is_refused():

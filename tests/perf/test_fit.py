@@ -3,21 +3,22 @@
 import json
 import subprocess
 import sys
-from itertools import product
+from operator import le
 
 import pandas as pd
 import pytest
 from support import ROOT, T, meta, plan_of
 
+from tma_transpose.heuristics.candidates import amounts_of, plans_of
 from tma_transpose.heuristics.costs import FITTED, VARIABLE, price_of
-from tma_transpose.heuristics.prices import amounts_of
 from tma_transpose.perf.tables import provenance, write_results
 from tma_transpose.perf.workloads import parse_workload
 from tma_transpose.planning.gpu import KNOWN_GPUS
+from tma_transpose.targets import analyze_target
 
 GB200 = KNOWN_GPUS["gb200"]
-TRUE = {**FITTED, "block": 900, "split_load": 4, "tile_byte": 0.0}
-SHAPES = [(8191, 8193), (4097, 16384), (16384, 4099), (1001, 2049), (12345, 6001)]
+TRUE = {**FITTED, "block": 900, "split_load": 4, "short_row": 0, "held_byte": 1e-5}
+SHAPES = [(8191, 8193), (4097, 16384), (16384, 4099), (12345, 6001), (8192, 8192), (16384, 4096)]
 
 
 def fit(*arguments):
@@ -25,30 +26,35 @@ def fit(*arguments):
     return done.returncode, done.stdout + done.stderr
 
 
+def problem_of(shape):
+    return analyze_target(T, [meta(*shape)])[0].problem
+
+
 def made_up_rows(place, shape):
-    for size1, size2 in product((16, 32, 64, 128), (16, 32, 64)):
-        point = {"method": "runs", "tile_size1": size1, "tile_size2": size2}
-        plan = plan_of(T, [meta(*shape)], GB200, **point)
-        time = 1 + place / 10 + price_of(amounts_of(plan.problem, GB200, plan.kernel), TRUE)
+    for plan in plans_of(problem_of(shape), GB200):
+        point = {name: getattr(plan.params, name) for name in ("method", "tile_size1", "tile_size2")}
+        time = (1 + place / 10) * (1 + price_of(amounts_of(plan), TRUE))
         row = provenance("NVIDIA GB200") | parse_workload(" ".join(map(str, shape)), "", "float32").columns | point
         yield row | {"point": json.dumps(point), "share_of_copy": 100 / time}
         yield row | {"point": json.dumps(point | {"resident_blocks": 1}), "share_of_copy": 100 / time**2}
 
 
-def test_a_fit_finds_the_costs_and_then_decides_for_that_card_alone(tmp_path, monkeypatch):
+def test_a_fit_chooses_better_on_other_shapes_and_for_that_card_alone(tmp_path, monkeypatch):
     sweep, output = tmp_path / "sweep.csv", tmp_path / "costs.json"
     write_results(pd.DataFrame(row for case in enumerate(SHAPES) for row in made_up_rows(*case)), sweep)
     status, printed = fit(sweep, "--output", output)
-    assert status == 0 and "5 workloads on NVIDIA GB200" in printed
+    assert status == 0 and "6 workloads on NVIDIA GB200" in printed
     costs = json.loads(written := output.read_text())["costs"]
-    assert (costs["block"], costs["split_load"]) == pytest.approx((900, 4), rel=0.2) and min(costs.values()) >= 0
+    assert min(costs.values()) >= 0 and costs["small_row"] == FITTED["small_row"]  # no tensor here is small
 
-    def tiles():
-        return [plan_of(T, [meta(*SHAPES[0])], gpu).kernel.tile for gpu in (GB200, KNOWN_GPUS["h100"])]
+    def true_prices(gpu):
+        unseen = [(9001, 7001), (12288, 6144)]
+        return [price_of(amounts_of(plan_of(T, [meta(*shape)], gpu)), TRUE) for shape in unseen]
 
-    before = tiles()
+    before, others = true_prices(GB200), true_prices(KNOWN_GPUS["h100"])
     monkeypatch.setenv(VARIABLE, str(output))
-    assert tiles()[0] != before[0] and tiles()[1] == before[1]
+    assert all(map(le, after := true_prices(GB200), before)) and sum(after) < sum(before) - 0.1
+    assert true_prices(KNOWN_GPUS["h100"]) == others
     status, printed = fit(sweep, "--output", output)
     assert status == 1 and "exists" in printed and output.read_text() == written
 

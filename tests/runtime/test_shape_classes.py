@@ -1,4 +1,4 @@
-"""A shape that joins a class gets what planning it alone would give, and is not planned."""
+"""A shape that joins a class gets what planning it with that class's parameters would give, and is not planned."""
 
 import gc
 import random
@@ -10,32 +10,27 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from emulator import Unlaunched
 from functions import random_function
 from quantizing import assert_same, reference
 from support import FIRST_SEED, FP8, Guarded, T, assert_identical, random_bits
 from torch.nn import functional as F
 
 import tma_transpose as tt
+from tma_transpose.heuristics.candidates import price
 from tma_transpose.ir.problem import dense_strides
 from tma_transpose.ir.recipes import BLOCKS, LAYOUTS, Recipe
-from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import KNOWN_GPUS
+from tma_transpose.planning.layout import laid_out
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.pytorch import cast, fuse, permute, quantize
 from tma_transpose.pytorch.fusing.execution import Kernel
 from tma_transpose.pytorch.fusing.translation import translate
 from tma_transpose.runtime import call, launch, shape_classes
-from tma_transpose.runtime.arguments import Arguments
+from tma_transpose.validators import validate
 
 CPU = torch.device("cpu")
-
-
-class Unlaunched:
-    """A launcher's arguments, with no kernel behind them."""
-
-    def __init__(self, plan, device, renderer=OWN_RENDERER):
-        self.arguments = Arguments(plan, renderer.render(plan.kernel, plan.gpu).parameters)
 
 
 @pytest.fixture
@@ -94,13 +89,12 @@ def class_of(analyze, tensors, *settings):
 
 
 def admits(known, analyze, tensors, *settings):
-    """Whether it admits another shape than its first. If so, it gives what that would get alone."""
+    """Whether it admits another shape than its first. If so, it gives what a full plan of that shape would."""
     measures, model = known.measures_of(*numbers_of(tensors)), known.first.plan
     if measures is None or numbers_of(tensors) == known.numbers:
         return False
     analysis = analyze(*tensors, *settings)
-    tile = TransposeParams(tile_size1=model.params.tile_size1, tile_size2=model.params.tile_size2)
-    alone = make_plan(analysis.problem, model.gpu, tile if model.params.method == "runs" else None)
+    validate(alone := laid_out(analysis.problem, model.params, model.gpu))
     assert [(p.kernel, p.shared_bytes) for p in alone.passes] == [(p.kernel, p.shared_bytes) for p in model.passes]
     for own, first in zip(alone.tensor_maps, model.tensor_maps, strict=True):
         assert own is first or replace(own, sizes=first.sizes, strides=first.strides) == first
@@ -157,6 +151,21 @@ def test_so_does_every_shape_of_a_random_function(part, planning_only, monkeypat
                         alike.append(class_of(*outline))
                 admitted.update(any(o.stages for o in known.first.plan.problem.operands) for known in found)
     assert admitted[False] > 40 and admitted[True] > 10, admitted
+
+
+def test_a_classs_parameters_are_about_as_cheap_as_each_shapes_own(planning_only):
+    generator, excess = random.Random(0), []
+    for _ in range(40):
+        classes, dtype = shape_classes.ShapeClasses(), generator.choice([torch.bfloat16, torch.float32])
+        octaves, rests = ([generator.choice(values) for _ in "ab"] for values in (range(9, 13), (0, 0, 1, 4, 8)))
+        for _ in range(6):
+            sizes = tuple(generator.randrange(2**n, 2 * 2**n, 32) + r for n, r in zip(octaves, rests, strict=True))
+            arguments = ((sizes, dense_strides(sizes), dtype, CPU, 0), None), (1, 0), False
+            model = classes.call_for(CPU, permute._analyze, *arguments).plan
+            problem = permute._analyze(*arguments[0], *arguments[1:]).problem
+            if problem.sizes not in (model.problem.sizes, model.problem.sizes[::-1]):
+                excess.append(price(laid_out(problem, model.params, model.gpu)) - price(make_plan(problem, model.gpu)))
+    assert len(excess) > 80 and sum(excess) / len(excess) < 0.01
 
 
 def test_a_class_ends_where_a_limit_does(planning_only):
@@ -275,9 +284,8 @@ def test_host_memory_is_flat_from_two_thousand_shapes_to_twenty_thousand(plannin
 
 
 def test_lengths_that_were_compiled_ahead_are_neither_planned_nor_replayed(planning_only, planned, monkeypatch):
-    """Dozens of these share a file, since the run kernel takes so short an axis whole."""
     monkeypatch.setattr(Unlaunched, "__call__", lambda *_: None, raising=False)
-    lengths = list(range(129, 256, 2))
+    lengths = list(range(1, 256))
     tt.compile_ahead(tt.transpose, [torch.empty(4096, 8, dtype=torch.bfloat16)], [*lengths, 576], dim=1)
     assert len(planned) > 16
     planned.clear()
@@ -297,7 +305,7 @@ def test_compiling_ahead_leaves_the_classes_of_other_calls_alone(emulated, monke
 
 def test_the_oldest_classes_are_forgotten(planning_only, planned, monkeypatch):
     monkeypatch.setattr(shape_classes, "REMEMBERED_CLASSES", 2)
-    classes, counts = shape_classes.ShapeClasses(), []
+    classes, counts = shape_classes.ShapeClasses(TransposeParams(method="runs", tile_size2=256)), []  # rows are whole
     for rows in (129, 131, 133, 131, 133, 129, 131, 512, 129, 1024, 131):
         classes.call_for(CPU, permute._analyze, (((4096, rows), (rows, 1), torch.half, CPU, 0), None), (1, 0), False)
         counts.append(len(planned))

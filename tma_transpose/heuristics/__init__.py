@@ -1,16 +1,20 @@
-"""Problem + GPU -> TransposeParams. Whatever the caller has set is kept, and the rest follows from it."""
+"""Problem + GPU -> TransposeParams: lists the legal candidates, prices each, and takes the cheapest.
+
+Whatever the caller has set is kept, and the rest follows from it.
+"""
 
 from dataclasses import replace
 
 from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.heuristics.blocks import choose_blocks
-from tma_transpose.heuristics.method import fastest_method, is_output_smem_transpose, workable_modes
-from tma_transpose.heuristics.runs import choose_runs
-from tma_transpose.heuristics.tiles import choose_tiles
+from tma_transpose.heuristics.candidates import by_price, completions, legal_plans, methods_for, refuse_tiny_matrices
+from tma_transpose.heuristics.changing import shared_plan
+from tma_transpose.heuristics.sides import is_output_smem_transpose
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import Gpu
+from tma_transpose.planning.layout import laid_out
 from tma_transpose.planning.params import Method, TransposeParams
-from tma_transpose.planning.sides import arranged, is_transpose, tma_obstacle
+from tma_transpose.planning.plan import Plan
 
 __all__ = ["choose_params", "is_output_smem_transpose"]
 
@@ -28,28 +32,50 @@ def choose_params(problem: Problem, gpu: Gpu, given: TransposeParams | None = No
         return choose_blocks(problem, params)
     if params.method == "blocks":
         raise InvalidParams("method='blocks' is the kernel of `quantize`, and nothing is quantized. Drop it.")
-    if params.method is None:
-        params = replace(params, method=_choose_method(problem, gpu, params))
-    _refuse_idle_fields(params)
-    params = params.filled(store_cache_policy="normal")
-    if params.method == "runs":
-        return choose_runs(problem, gpu, params.filled(tile_order="output"))
-    if params.method == "tma":
-        params = _choose_sides(problem, gpu, params)
-    else:
-        params = params.filled(is_output_smem_transpose=False, use_tma_load=False, use_tma_store=False)
-    return choose_tiles(arranged(problem, params), gpu, params)
+    if params.given():
+        return _completed(problem, gpu, params)
+    own = _own_choice(problem, gpu, _methods(problem, gpu, params))
+    return (own if problem.changing_axis is None else shared_plan(problem, own)).params
 
 
-def _choose_method(problem: Problem, gpu: Gpu, params: TransposeParams) -> Method:
+def _own_choice(problem: Problem, gpu: Gpu, methods: list[Method]) -> Plan:
+    listed = [one for method in methods for one in completions(problem, gpu, TransposeParams(method=method))]
+    return _cheapest(problem, gpu, listed) or laid_out(problem, listed[0], gpu)
+
+
+def _cheapest(problem: Problem, gpu: Gpu, listed: list[TransposeParams]) -> Plan | None:
+    return next((plan for _, plan in by_price(legal_plans(problem, gpu, listed))), None)
+
+
+def _completed(problem: Problem, gpu: Gpu, params: TransposeParams) -> TransposeParams:
+    """In the heuristic's own method where that is legal, so that a sweep stays within one. Else a plan says why not."""
+    methods, illegal = _methods(problem, gpu, params), []
+    if len(methods) > 1:
+        own = _own_choice(problem, gpu, methods).params.method
+        methods.sort(key=lambda method: method != own)
+    for method in methods:
+        _refuse_idle_fields(with_method := replace(params, method=method))
+        if plan := _cheapest(problem, gpu, listed := completions(problem, gpu, with_method)):
+            return plan.params
+        illegal += listed
+    return illegal[0]
+
+
+def _methods(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[Method]:
+    """Those that the given fields belong to."""
     given = params.given().keys()
+    if params.method:
+        return [params.method]
     if given & {*TMA_FIELDS, "use_tma_load"}:
-        return "tma"
+        return ["tma"]
     if "whole_sectors" in given:
-        return "runs"
-    method = fastest_method(problem, gpu, may_use_runs=not given & set(SUB_TILE_FIELDS))
-    has_policy = {params.cache_policy, params.store_cache_policy} - {None, "normal"}
-    return "tma" if method == "registers" and has_policy else method
+        return ["runs"]
+    methods = [method for method in methods_for(problem, gpu) if method != "runs" or not given & set(SUB_TILE_FIELDS)]
+    if "runs" not in methods:
+        refuse_tiny_matrices(problem, gpu)
+    if {params.cache_policy, params.store_cache_policy} - {None, "normal"}:
+        return [method for method in methods if method != "registers"] or ["tma"]
+    return methods
 
 
 def _refuse_idle_fields(params: TransposeParams) -> None:
@@ -61,19 +87,3 @@ def _refuse_idle_fields(params: TransposeParams) -> None:
     }[str(params.method)]
     if named := [f"{name}={value}" for name in idle if (value := getattr(params, name))]:
         raise InvalidParams(f"method={params.method!r} has no use for {', '.join(named)}. Drop one or the other.")
-
-
-def _choose_sides(problem: Problem, gpu: Gpu, params: TransposeParams) -> TransposeParams:
-    if not is_transpose(problem):
-        raise InvalidParams("method='tma' needs a transpose, and all the tiled tensors have the same innermost axis.")
-    if params.use_tma_load is False:
-        params = params.filled(is_output_smem_transpose=True)
-    elif params.use_tma_store is False:
-        params = params.filled(is_output_smem_transpose=False)
-    params = params.filled(
-        is_output_smem_transpose=[*workable_modes(problem, gpu), is_output_smem_transpose(problem)][0]
-    )
-    tiled = arranged(problem, params)
-    can_load = any(tma_obstacle(tiled, operand, gpu) is None for operand in tiled.inputs)
-    mode = params.is_output_smem_transpose
-    return params.filled(use_tma_load=can_load or not mode, use_tma_store=mode, interleave_rows=True)

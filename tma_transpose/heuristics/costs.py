@@ -1,4 +1,8 @@
-"""What each thing that a run kernel does costs. A tile's price is the sum of its amounts times these."""
+"""What each thing that a kernel does costs.
+
+A candidate's price is the sum of its amounts times these, and the unit is a copy's time. Only differences between the
+prices for one problem mean anything.
+"""
 
 import json
 import math
@@ -13,24 +17,57 @@ VARIABLE = "TMA_TRANSPOSE_COSTS"
 FORMAT_VERSION = 1
 Costs = Mapping[str, float]
 
-# A fit to a sweep on an H100, which docs/performance.md describes.
+# A fit to a sweep on an H100, which docs/performance.md describes. "small" is of tensors that fit in L2.
 FITTED: Costs = {
-    # A run, as bytes of further traffic.
-    "load": 0.5,
-    "split_load": 13,  # where it starts within a cache line, or the tensor is small and each request's latency shows
-    "store": 0.7,
-    "shift": 3.1,  # more, where its stores start within a sector
-    "split_sector": 19,  # more again, where no halo lets it store whole sectors
-    "cut": 22,  # for each row of the output whose ends are stored element by element
-    # A block, as a share of the time: starting it, and holding each byte of its tile. The sum is least at 8 KB.
-    "block": 84,
-    "tile_byte": 1.3e-6,
-    "small_tile_element": 9.5e-6,  # more, where there are too few waves for loads to overlap a long gather
-    "idle_thread": 0.07,  # at one byte an element; wider elements leave more time to spare
-    "halo": 0.29,  # likewise. L2 serves most of those rows, so they cost only instructions.
-    "small_halo": 0.38,  # more, where neighbouring blocks start together and each fetches those rows itself
-    "last_wave": 0.15,  # of the time of one block on each SM, during which the GPU drains
-    "conflict": 0.22,  # of the time that the gather takes beyond its share, since other blocks load meanwhile
+    # The tile kernel's rows.
+    "short_row": 0.0905,  # of an input, for what it lacks of 256 bytes
+    "short_store": 0.0625,  # likewise of an output, where stores are most of the traffic. Otherwise L2 joins them.
+    "split_row": 4.11,  # of an input, where it starts within a cache line
+    "odd_row": 0.518,  # more, where that is within a sector
+    "small_row": 11.6,  # of any input, since each request's latency shows
+    "cut_row": 18.1,  # of an output, where it starts within a sector
+    # What keeps its SM busy, beyond what the memory's pace leaves room for.
+    "box_row": 0.7,
+    "plain_load": 1.23,
+    "plain_store": 0.614,  # for each sector
+    "issue": 0.255,
+    "idle_issue": 0.279,  # more, where tiles are partly empty
+    # Its threads.
+    "thread": 1.55,  # one thread's arithmetic, with which the last wave ends
+    "queued_load": 0.0279,
+    "queued_load_issue": 0.00625,  # more, where there is no time to make up for the wait
+    "thin_thread": 0.0596,  # too few bytes to repay its start
+    # Its blocks.
+    "registers": 0.0269,  # no TMA
+    "loads_across_a_box": 0.0644,  # plain ones along the swizzled side, which are short
+    "tma_store": 0.0932,  # waiting for one
+    "thin_tile": 0.0383,
+    "held_byte": 6.21e-7,
+    "small_held_byte": 3.28e-6,
+    "small_second_wave": 0.994,
+    "drain": 0.28,  # of the time of one block on each SM
+    # The run kernel's runs, as bytes of further traffic.
+    "load": 0.405,
+    "split_load": 12,  # where it starts within a cache line, or the tensor is small
+    "store": 0.269,
+    "shift": 5.19,  # more, where its stores start within a sector
+    "split_sector": 12.6,  # more again, where no halo lets it store whole sectors
+    "cut": 27.9,  # for each row of the output whose ends are stored element by element
+    "small_bulk_copy": 3.18,
+    "small_kept_input": 0.152,  # loads that cannot take evict_first
+    # Its gather.
+    "gather": 0.0457,  # on a large tensor, against a tile kernel
+    "gather_busy": 0.0385,  # more, for the share of the time that it takes
+    "gather_issue": 0.591,  # as "issue"
+    "gather_block": 1.15,  # one block's instructions, with which the last wave ends
+    "gather_thread": 7.14,  # as "thread", on a small tensor
+    "conflict": 0.357,  # of the time that it takes beyond its share, since other blocks load meanwhile
+    # Its blocks: starting one, and holding each byte of its tile. The sum is least at 8 KB.
+    "block": 89.4,
+    "tile_byte": 1.28e-6,
+    "idle_thread": 0.242,  # at one byte an element; wider elements leave more time to spare
+    "halo": 0.173,  # likewise. L2 serves most of those rows, so they cost only instructions.
+    "last_wave": 0.122,  # as "drain"
 }
 
 

@@ -3,6 +3,8 @@
 The figures are shares of copy speed on an H100, from the sweeps that docs/performance.md describes.
 """
 
+from math import prod
+
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.params import CachePolicy, TransposeParams
@@ -20,9 +22,19 @@ def resident_blocks(problem: Problem, gpu: Gpu, tiles: int) -> int:
     return max(int(bytes_per_sm * tiles / problem.moved_bytes + 0.7), 2)
 
 
+def copy_itemsize(problem: Problem) -> float:
+    """Of the copy that would move as many bytes for each element."""
+    return problem.moved_bytes / 2 / prod(problem.sizes)
+
+
 def is_small(problem: Problem, gpu: Gpu) -> bool:
     """Whether it fits in L2. It then ends within microseconds, and latency counts for more than DRAM's pages."""
     return problem.moved_bytes <= gpu.l2_bytes
+
+
+def size_class(problem: Problem, gpu: Gpu) -> tuple[int, bool]:
+    """Within one, the same parameters serve about equally well."""
+    return (problem.moved_bytes // 2**20).bit_length(), is_small(problem, gpu)
 
 
 def load_policy(params: TransposeParams, *, all_at_once: bool) -> CachePolicy:

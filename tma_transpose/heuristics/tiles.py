@@ -1,26 +1,24 @@
-"""Sizes the tile of a tile kernel, and deals it to threads.
+"""Lists the tiles of a tile kernel, and deals each to threads.
 
 The figures are shares of copy speed on an H100, from the sweeps that docs/performance.md describes.
 """
 
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 
 from tma_transpose.heuristics.memory import MAX_CHEAP_COST, is_small, load_policy, resident_blocks
 from tma_transpose.ir.integers import ceil_power_of_two, floor_power_of_two, round_up
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.ir.symbols import gcd
-from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
+from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.sides import is_crossing, is_transpose, map_axes, moves_by_tma
 from tma_transpose.planning.tensor_map import MAX_BOX, MAX_MAP_RANK
 
-# DRAM serves 256-byte reads 2 to 3 points faster than 128-byte ones. Stores can be shorter, since neighbouring blocks
-# follow the output and L2 joins their rows.
-INPUT_ROW_BYTES = 256
-OUTPUT_ROW_BYTES = 64
-MIN_ROWS = 32  # with fewer, a TMA tile is too small to pay for its block
-WIDE_ELEMENT_ROWS = 64  # from 4 bytes an element, up to 1 point over MIN_ROWS
+ROW_BYTES = (512, 256, 128, 64)  # on either side of a tile. Of equal prices, the first has the longer free rows.
+MIN_TILE_BYTES = 4096  # read and written. Less does not pay for a block.
+MIN_ROWS = 32  # with fewer, a box is too small to pay for its copy, unless all blocks are resident at once
 MAX_INPUT_BYTES = 32 * 1024  # for one block, shared among the inputs, so that four or more blocks fit on an SM
 MAX_PLAIN_SIDE = 4096  # with no box to limit it, a single axis can fill a tile
 THREADS = 256  # 128 are as fast on copies, and slower with arithmetic; 512 gain nothing
@@ -59,18 +57,24 @@ class Operands:
         return sum(operand.itemsize for operand in self.whole if operand.is_output == is_output)
 
 
-def choose_tiles(problem: Problem, gpu: Gpu, params: TransposeParams) -> TransposeParams:
+def tile_candidates(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[TransposeParams]:
     """`problem` is arranged: its last two axes are the swizzled side and the free side."""
     whole = [operand for operand in problem.operands if all(operand.strides[-2:]) and operand.role != "mask"]
     free = [operand for operand in whole if not is_crossing(operand)] or whole
     staged = [operand for operand in whole if moves_by_tma(problem, operand, params, gpu)]
     crossing = [operand for operand in whole if is_crossing(operand)] or free
     operands = Operands(whole, staged, free, crossing, _fit_at_once(problem, gpu, staged))
-    tile1, tile2 = _fitted(problem, gpu, params, operands, *_wanted_tile(problem, gpu, params, operands))
+    tiles = dict.fromkeys(_fitted(problem, gpu, params, operands, *tile) for tile in _wanted_tiles(problem, operands))
+    return list(dict.fromkeys(_completed(problem, gpu, params, operands, *tile) for tile in tiles))
+
+
+def _completed(
+    problem: Problem, gpu: Gpu, params: TransposeParams, operands: Operands, tile1: int, tile2: int
+) -> TransposeParams:
     params = _special_sub_tile(problem, params, operands, tile1, tile2)
     params = _deal_to_threads(problem, params, operands, tile1, tile2)
     # Blocks that follow the output are up to 5 points faster, unless another output lies the inputs' way.
-    follows_input = params.is_output_smem_transpose and any(operand.is_output for operand in free)
+    follows_input = params.is_output_smem_transpose and any(operand.is_output for operand in operands.free)
     return params.filled(
         tile_order="input" if follows_input else "output",
         resident_blocks=_resident_blocks(problem, gpu, params, operands),
@@ -86,47 +90,17 @@ def _fit_at_once(problem: Problem, gpu: Gpu, staged: list[Operand]) -> bool:
     return is_small(problem, gpu) and held <= gpu.multiprocessors * blocks * gpu.shared_bytes_to_admit(blocks)
 
 
-def _wanted_tile(problem: Problem, gpu: Gpu, params: TransposeParams, operands: Operands) -> tuple[int, int]:
+def _wanted_tiles(problem: Problem, operands: Operands) -> list[tuple[int, int]]:
     """Elements along the free side and along the swizzled side."""
+    if not is_transpose(problem):
+        return [(THREADS * STREAMED_VECTORS * VECTOR_BYTES // operands.widest_free, 1)]
     widest, narrowest = operands.widest_free, operands.narrowest_crossing
-    line, long_row = LINE_BYTES // narrowest, INPUT_ROW_BYTES // widest
-    if not operands.staged:
-        if not is_transpose(problem):
-            return THREADS * STREAMED_VECTORS * VECTOR_BYTES // widest, 1
-        if operands.fit_at_once:
-            return max(LINE_BYTES // widest, 2 * MIN_ROWS), line
-        # One sub-tile for each thread, as wide as the input's alignment allows.
-        width = gcd(problem.sizes[-2], VECTOR_BYTES // narrowest)
-        return MIN_ROWS, min(2 * WARP * width, 2 * INPUT_ROW_BYTES // narrowest)
-    if params.is_output_smem_transpose:  # the free side is the inputs'
-        if operands.fit_at_once:
-            return _one_wave(problem, gpu, [LINE_BYTES // widest, line // 2], growing=(0, 1))
-        rows = max(OUTPUT_ROW_BYTES // narrowest, MIN_ROWS) if params.use_tma_load else line
-        return INPUT_ROW_BYTES // min(operand.itemsize for operand in operands.free), rows
-    if not _starts_on(problem.outputs, SECTOR_BYTES):
-        return long_row, line  # each end of an output's row cuts a sector, so the rows are long
-    # In shared memory, rows shorter than a line would share banks.
-    rows = max((LINE_BYTES if operands.stages_free_side else OUTPUT_ROW_BYTES) // widest, MIN_ROWS)
-    if operands.fit_at_once:
-        return _one_wave(problem, gpu, [rows, line], growing=(1, 1))
-    if operands.element_bytes(is_output=True) > operands.element_bytes(is_output=False):
-        return long_row, INPUT_ROW_BYTES // narrowest  # stores are most of the traffic: 3 points
-    if not _starts_on(operands.crossing, LINE_BYTES) and not operands.stages_free_side:
-        return rows, 2 * INPUT_ROW_BYTES // narrowest  # both ends of a row share a line with other tiles: 1 point
-    return max(rows, WIDE_ELEMENT_ROWS) if widest >= 4 else rows, INPUT_ROW_BYTES // narrowest
-
-
-def _one_wave(problem: Problem, gpu: Gpu, tile: list[int], growing: tuple[int, ...]) -> tuple[int, int]:
-    """Doubles those sides in turn until every block is resident at once: up to 8 points over a second wave."""
-    for side in growing:
-        if problem.count_tiles(tile[::-1]) > gpu.multiprocessors * gpu.threads_per_sm // SMALL_THREADS:
-            tile[side] *= 2
-    return tile[0], tile[1]
-
-
-def _starts_on(operands: list[Operand], unit: int) -> bool:
-    """Whether all their rows do, given an aligned first one."""
-    return all(stride == 1 or stride * o.itemsize % unit == 0 for o in operands for stride in o.strides)
+    rows = 0 if operands.fit_at_once else MIN_ROWS
+    least1 = max(rows * widest, LINE_BYTES * operands.stages_free_side)  # in shared memory, less would share banks
+    least2 = min(rows * narrowest, LINE_BYTES) * bool(operands.staged)
+    tiles = [(a // widest, b // narrowest) for a, b in product(ROW_BYTES, repeat=2) if a >= least1 and b >= least2]
+    element = operands.element_bytes(is_output=False) + operands.element_bytes(is_output=True)
+    return [tile for tile in tiles if prod(tile) * element >= MIN_TILE_BYTES] or tiles[:1]
 
 
 def _fitted(

@@ -131,6 +131,7 @@ class Problem:
     program: Program
     scalars: tuple[Scalar, ...] = ()
     recipe: Recipe | None = None  # for the program's last result. The last scalar is then the floor of an amax.
+    changing_axis: int | None = None  # its size differs from call to call, so one kernel should serve many
 
     def sizes_of(self, operand: Operand) -> tuple[int, ...]:
         return operand.sizes or self.sizes
@@ -188,7 +189,8 @@ class Problem:
             o if o.sizes else replace(o, strides=tuple(o.strides[old] * step for old, _, step in axes))
             for o in self.operands
         )
-        return replace(self, sizes=tuple(size for _, size, _ in axes), operands=tuple(operands))
+        changing = next((new for new, (old, _, _) in enumerate(axes) if old == self.changing_axis), None)
+        return replace(self, sizes=tuple(size for _, size, _ in axes), operands=tuple(operands), changing_axis=changing)
 
     def reordered(self, order: Sequence[int]) -> "Problem":
         return self.with_axes([(axis, self.sizes[axis], 1) for axis in order])

@@ -11,7 +11,7 @@ from tma_transpose.ir.integers import ceil_div
 
 MIN_SETS, MAX_SETS, MIN_TOTAL_BYTES = 6, 200, 800_000_000
 ROUNDS = 9
-# After memory goes back to the driver, every kernel takes 15% longer for 2 ms a gigabyte on an H100. This is twice that.
+# Once the driver gets memory back, every kernel on an H100 takes 15% longer, for 2 ms a gigabyte. This is twice that.
 SECONDS_FOR_A_FREED_BYTE = 4e-12
 Key = TypeVar("Key")
 

@@ -137,6 +137,8 @@ def _store(problem: Problem, operand: Operand, tile: tuple[int, ...], granule: i
     shift_step, halo = max(gcd(operand.alignment, pitch) // operand.itemsize, 1), 0
     if operand.alignment == VECTOR_BYTES and pitch % granule == 0:
         granule = 0
+    elif problem.changing_axis in order:
+        shift_step = 1  # serves every length
     # Only tiles that all shift by the same amount can hand their ends to their neighbours.
     if granule and extents[-1] < problem.sizes[order[-1]] and prod(extents) * operand.itemsize % granule == 0:
         halo = ceil_div(granule // operand.itemsize - shift_step, prod(extents[:-1]))

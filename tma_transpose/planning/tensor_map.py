@@ -97,7 +97,7 @@ def silent_violations(m: TensorMap, gpu: Gpu) -> Iterator[str]:
         yield f"its strides {m.strides} do not each span the axes inside them, of sizes {m.sizes}"
     if m.element_strides[:1] not in ((), (1,)):
         yield f"its innermost element stride is {m.element_strides[0]}, not 1"
-    if max(m.sizes) >= 2**31:
+    if any(size >= 2**31 for size in m.sizes):  # `max` would split a class by which axis is longest
         yield f"an axis has size {max(m.sizes)}, and coordinates must stay below 2^31"
     if m.box[0] * m.itemsize < m.swizzle:
         yield f"its box is {m.box[0] * m.itemsize} bytes wide, but its shared rows follow the swizzle's {m.swizzle}"

@@ -32,7 +32,7 @@ class Call:
         renderer: Renderer = OWN_RENDERER,
     ) -> None:
         self.plan = make_plan(analysis.problem, launch.gpu_of(device), params)
-        self.given, self.arguments = params, analysis.arguments
+        self.arguments = analysis.arguments
         self.device, self._index = device, device.index if device.type == "cuda" else None
         self._launchers = [launch.Launcher(one, device, renderer) for one in self.plan.passes]
         self._results = analysis.results

@@ -1,13 +1,15 @@
 """Chooses, validates and compiles once for a class of shapes.
 
-A class is the shapes that take the same branches through the analysis, the heuristics, the plan and the validators.
-Its first shape is planned as any other. When a similar one comes, that planning is written down by `symbols.replay`.
+A class is the shapes of about one size and alignment that take the same branches through the analysis, the plan and the
+validators. Its first shape is planned as any other, and the rest keep its parameters. When a similar one comes, that
+planning is written down by `symbols.replay`.
 """
 
 import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from itertools import islice, repeat
 from math import gcd
 from typing import Any
@@ -21,9 +23,10 @@ from tma_transpose.kernels.source import Renderer
 from tma_transpose.planner import plan_like
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.runtime.call import Call, Measures
+from tma_transpose.runtime.changing_lengths import ChangingLengths
 
 # Classes are filed by the power of two below each size, and by what each size and stride shares with this number.
-# That only makes them quick to find: the guards decide.
+# So their parameters suit all their shapes. Whether they are legal, the guards decide.
 FILED_DIVISOR = 32
 REMEMBERED_CLASSES = 4096  # one axis of every length up to 4,000 takes as many as 400
 
@@ -50,7 +53,7 @@ class ShapeClass:
     def _plan(self, *numbers: int) -> Measures:
         remaining = iter(numbers)
         analysis = self._analyze(*(key and _refilled(key, remaining) for key in self._tensors), *self._settings)
-        return self.first.measures_for(analysis, plan_like(analysis.problem, self.first.plan, self.first.given))
+        return self.first.measures_for(analysis, plan_like(analysis.problem, self.first.plan))
 
 
 class ShapeClasses:
@@ -58,6 +61,7 @@ class ShapeClasses:
         self.params = params
         self._files: dict[Hashable, tuple[ShapeClass, ...]] = {}  # the newest first
         self._labels: deque[Hashable] = deque()  # one for each class, the oldest first
+        self._lengths = ChangingLengths()
         self._lock = threading.Lock()
 
     def call_for(
@@ -83,7 +87,9 @@ class ShapeClasses:
             if measures := known.measures_of(*numbers):
                 return known.first.resized(measures)
         # Two threads that add the same class share one compilation.
-        first = Call(analyze(*tensors, *settings), device, self.params, renderer)
+        analysis = analyze(*tensors, *settings)
+        first = Call(replace(analysis, problem=self._lengths.marked(analysis.problem)), device, self.params, renderer)
+        self._lengths.note(analysis.problem, first.plan.kernel)
         self._add(file, ShapeClass(first, analyze, tensors, settings, numbers))
         return first
 

@@ -18,8 +18,13 @@ def validate(plan: Plan) -> None:
     >>> plan = tt.explain(lambda x: x.T.contiguous(), [torch.empty(4096, 4096, device="meta")]).plan
     >>> tt.validators.validate(plan)
     """
-    for earlier in plan.earlier:
-        validate(earlier)
+    for one in plan.passes:
+        check_limits(one)
+    if (ways := bank_conflict_ways(plan)) > 1:
+        logger.debug("%r has %d-way bank conflicts", plan.params, ways)
+
+
+def check_limits(plan: Plan) -> None:
     for operand, tensor_map in zip(plan.problem.operands, plan.tensor_maps, strict=True):
         if tensor_map is not None:
             if not operand.is_tiled:
@@ -31,5 +36,3 @@ def validate(plan: Plan) -> None:
         for load, operand in zip(plan.kernel.loads, plan.problem.inputs, strict=True):
             check_runs(load, operand.strides)
     check_shared_memory(plan.kernel.buffers, plan.gpu)
-    if (ways := bank_conflict_ways(plan)) > 1:
-        logger.debug("%r has %d-way bank conflicts", plan.params, ways)

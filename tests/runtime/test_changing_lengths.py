@@ -1,0 +1,95 @@
+"""The lengths of an axis that keeps changing share a few kernels."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+import torch
+from emulator import Unlaunched
+from functions import random_function
+from support import FIRST_SEED, FP8, Guarded, T, assert_identical, meta, plan_of, random_bits
+
+import tma_transpose as tt
+from tma_transpose.planner import make_plan
+from tma_transpose.planning.gpu import H100
+from tma_transpose.runtime import launch
+from tma_transpose.targets import analyze_target
+
+
+def rows(length, *others):
+    return torch.empty(length, *others, dtype=torch.bfloat16)
+
+
+@pytest.fixture
+def kernels(emulated, monkeypatch):
+    """Those that calls have launched, in order."""
+    launched = []
+
+    class Noting(Unlaunched):
+        def __init__(self, plan, *rest):
+            super().__init__(plan, *rest)
+            self.kernel = plan.kernel
+
+        def __call__(self, *_):
+            launched.append(self.kernel)
+
+    monkeypatch.setattr(launch, "Launcher", Noting)
+    return launched
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+@pytest.mark.parametrize("name", ["transpose", "head split", "cast_transpose", "quantize", "fuse"])
+def test_every_length_up_to_four_thousand_takes_at_most_eight(name, seed, kernels):
+    call = {
+        "transpose": tt.transpose,
+        "head split": lambda x: tt.transpose(x.view(1, len(x), 32, 128), 1, 2),
+        "cast_transpose": lambda x: tt.cast_transpose(x, FP8, 2.0),
+        "quantize": lambda x: tt.quantize(x, (1, 128)),
+        "fuse": tt.fuse(lambda x: T(x.relu()), strict=True),
+    }[name]
+    lengths, whole = list(range(1, 4001)), rows(4000, 4096)
+    for length in lengths if seed is None else random.Random(seed).sample(lengths, len(lengths)):
+        call(whole[:length])
+    assert len(kernels) == len(lengths) and len(set(kernels)) <= 8
+
+
+def test_shapes_that_differ_in_several_axes_keep_their_own(kernels):
+    shapes = [(9, 4096), (101, 2048), (70, 8192), (2050, 1024), (20, 512)]
+    for shape in shapes:
+        tt.transpose(rows(*shape))
+    assert kernels == [plan_of(T, [meta(*shape, dtype=torch.bfloat16)]).kernel for shape in shapes]
+
+
+def test_so_does_a_length_on_which_a_shared_kernel_would_be_slow(kernels):
+    for length in (128, 101, 3):
+        tt.transpose(rows(length, 2**20))
+    assert kernels[-1] == plan_of(T, [meta(3, 2**20, dtype=torch.bfloat16)]).kernel and 3 in kernels[-1].tile
+
+
+def test_a_shared_kernel_gives_the_right_values_for_every_alignment(device, launches):
+    """The first two have their own."""
+    for length in (2, 9, 3, 12, 40, 261, 262, 268, 264):
+        x, guarded = (
+            random_bits((length, 2048), torch.bfloat16, device),
+            Guarded((2048, length), torch.bfloat16, device),
+        )
+        assert_identical(tt.transpose(x, out=guarded.tensor), T(x))
+        guarded.assert_surroundings_untouched()
+    small, large = {plan.kernel for plan in launches[2:5]}, {plan.kernel for plan in launches[5:]}
+    assert len(small) == len(large) == 1 and launches[-1].params.method == "runs"
+
+
+@pytest.mark.filterwarnings("ignore:Casting complex values", "ignore:ComplexHalf", "ignore:.*deprecated")
+def test_any_axis_of_a_random_functions_kernel_may_change():
+    shared = Counter()
+    for seed in range(FIRST_SEED, FIRST_SEED + 150):
+        function = random_function(seed)
+        try:
+            problem = analyze_target(function.compiled(), function.inputs("cpu"))[0].problem
+        except tt.Unsupported:  # it needs no kernel
+            continue
+        for axis in range(len(problem.sizes)):
+            is_own = make_plan(replace(problem, changing_axis=axis), H100).kernel == make_plan(problem, H100).kernel
+            shared[any(operand.stages for operand in problem.operands)] += not is_own
+    assert shared[False] > 20 and shared[True] > 5, shared

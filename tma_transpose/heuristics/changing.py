@@ -1,0 +1,48 @@
+"""For an axis whose length keeps changing: a few kernels serve all its lengths, so that few calls wait for NVRTC."""
+
+from dataclasses import replace
+
+from tma_transpose.heuristics.candidates import by_price, legal_plans, plans_of, price
+from tma_transpose.heuristics.memory import is_small
+from tma_transpose.heuristics.pace import Pace
+from tma_transpose.ir.integers import floor_power_of_two
+from tma_transpose.ir.problem import Operand, Problem
+from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES
+from tma_transpose.planning.plan import Plan
+
+# What a shared kernel may lose to a length's own. Such a call takes the host several times as long in any case.
+SHARING_SECONDS = 5e-6
+SHARES_OF_L2 = {True: 1 / 2, False: 4}  # the typical problem's bytes at most, for small ones and for the others
+MIN_TYPICAL_LENGTH = 4 * LINE_BYTES  # a tile would take a shorter axis whole
+
+
+def shared_plan(problem: Problem, own: Plan) -> Plan:
+    """Some method's best at a typical length, if this length gets the very same kernel from it and loses little."""
+    tried = set()
+    for _, typical in by_price(plans_of(_at_typical_length(problem, own), own.gpu)):
+        if typical.params.method not in tried:
+            tried.add(typical.params.method)
+            for plan in legal_plans(problem, own.gpu, [typical.params]):
+                if plan.kernel == typical.kernel and (price(plan) - price(own)) * Pace(own).seconds <= SHARING_SECONDS:
+                    return plan
+    return own
+
+
+def _at_typical_length(problem: Problem, own: Plan) -> Problem:
+    """Round if this one fills whole sectors, and odd if not."""
+    axis = problem.changing_axis
+    assert axis is not None
+    length = problem.sizes[axis]
+    step = sum(problem.bytes_of(o) for o in problem.operands if o.strides[axis] and o.role != "mask") // length
+    wanted = int(SHARES_OF_L2[is_small(problem, own.gpu)] * own.gpu.l2_bytes) // max(step, 1)
+    is_odd = any(length * o.itemsize % SECTOR_BYTES for o in problem.operands if o.inner_axis == axis)
+    typical = max(floor_power_of_two(wanted), MIN_TYPICAL_LENGTH) + is_odd
+
+    def stretched(operand: Operand) -> Operand:
+        """An axis that lies outside the changing one follows it."""
+        inside = operand.strides[axis] * length
+        strides = (s // length * typical if inside and s % inside == 0 else s for s in operand.strides)
+        return replace(operand, strides=tuple(strides))
+
+    sizes = *problem.sizes[:axis], typical, *problem.sizes[axis + 1 :]
+    return replace(problem, sizes=sizes, operands=tuple(map(stretched, problem.operands)))

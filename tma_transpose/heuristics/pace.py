@@ -1,0 +1,44 @@
+"""The time of a copy as large as a problem, in which every amount is measured."""
+
+from math import prod
+
+from tma_transpose.heuristics.memory import is_small
+from tma_transpose.ir.integers import ceil_div
+from tma_transpose.ir.problem import Operand
+from tma_transpose.planning.gpu import WARP
+from tma_transpose.planning.plan import Plan
+from tma_transpose.planning.run_plan import run_rank
+
+CYCLES_PER_SECOND = 1.75e9  # an SM's clock under load
+LAUNCH_SECONDS = 1.6e-6  # what a copy takes beyond its bytes
+SHARE_OF_PEAK = 0.89  # of the memory's rate, which a copy reaches
+LANES_PER_CYCLE = 4 * WARP  # that an SM issues
+FREE_SHARE = 0.7  # of an SM's issue slots or of its shared memory. Beyond it, the SM sets the pace and DRAM waits.
+
+
+class Pace:
+    def __init__(self, plan: Plan) -> None:
+        problem, gpu = plan.problem, plan.gpu
+        streaming = problem.moved_bytes / (SHARE_OF_PEAK * gpu.bytes_per_sm_second * gpu.multiprocessors)
+        self.seconds = streaming + LAUNCH_SECONDS
+        self.cycles = self.seconds * CYCLES_PER_SECOND
+        self.microsecond = 1e-6 / self.seconds
+        # The share that goes to the bytes, and the same for one kind of tensor only.
+        self.streaming = streaming / self.seconds
+        self.in_l2 = self.streaming * is_small(problem, gpu)
+        self.in_dram = self.streaming - self.in_l2
+        self.blocks_per_sm = prod(plan.grid) / gpu.multiprocessors
+        steps = problem.program.steps
+        width = 2 if any(step.dtype == "float64" for step in steps) else 1
+        # Instructions for each element. Casts go in pairs.
+        self.arithmetic = sum(problem.program.costs) * width + sum(step.op == "cast" for step in steps) / 2
+
+    def busy(self, cycles_per_block: float) -> float:
+        """The share of the time for which that occupies each SM."""
+        return cycles_per_block * self.blocks_per_sm / self.cycles
+
+
+def run_length(plan: Plan, operand: Operand, tile: tuple[int, ...]) -> float:
+    """The elements that lie side by side in a tile, on average, partial tiles included."""
+    sizes, axes = plan.problem.sizes, operand.axes_inside_out[: run_rank(plan.problem, operand, tile)]
+    return prod(sizes[axis] / ceil_div(sizes[axis], tile[axis]) for axis in axes)
