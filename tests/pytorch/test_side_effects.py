@@ -157,6 +157,9 @@ HALF_WAY = {
     "hooks": with_hooks_that_hold_the_tensor,
     "a custom function of an input": Reversed.apply,
     "a custom function of a temporary": lambda x: Reversed.apply(x.sin()),
+    "vmap of an input": torch.vmap(torch.sum),
+    "vmap of a temporary": lambda x: torch.vmap(torch.sin)(x * 2),
+    "a gradient by torch.func": lambda x: torch.func.grad(lambda y: y.sin().sum())(x * 2),
     "a checkpoint": lambda x: checkpoint(lambda y: y.sin().cumsum(0).sin(), x.sin(), use_reentrant=False),
     "a checkpoint of an input": lambda x: x.sin() * checkpoint(lambda y: y.cumsum(0).sin(), x, use_reentrant=False),
 }

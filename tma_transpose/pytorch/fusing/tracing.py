@@ -44,6 +44,7 @@ from tma_transpose.runtime.torch_private import (
     checkpoint_of,
     function_modes,
     is_held_by_autograd,
+    is_transformed,
     pop_function_mode,
     push_function_mode,
     saved_tensor_hooks,
@@ -121,6 +122,7 @@ class Trace(Keys, TorchFunctionMode):
             is_in_graph = any(is_held_by_autograd(twin) for twin, _ in self.loans().held())
             has_entered = checkpoint_of(saved_tensor_hooks()) not in (None, checkpoint_of(self._hooks))
             self.is_stopped = is_in_graph or (has_entered and bool(steps))
+        self.is_stopped |= is_transformed() and bool(steps)  # its wrappers hold handles too
         if not self.is_stopped:
             self.eagerly(())
 
@@ -156,6 +158,8 @@ class Trace(Keys, TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
     def _take_step(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_transformed():
+            raise Unsupported("it runs under a transform of torch.func")
         state, before = current_state(), self.step
         key = function, state, *map(self._key, args), self._key(tuple(kwargs.items())) if kwargs else None
         step = before.following.get(key)
