@@ -14,7 +14,7 @@ TABLE = Path(__file__).with_name("golden_plans.txt")
 
 @cache
 def problems():
-    shipped, drawn = read_workloads(), [*random_workloads(80, seed=1), *random_workloads(100, seed=1, fused=True)]
+    shipped, drawn = read_workloads(), [*random_workloads(80, seed=1), *random_workloads(130, seed=1, fused=True)]
     cases = [(w, gpu) for w in shipped for gpu in (KNOWN_GPUS if w.group in ("aligned", "ragged") else ["h100"])]
     return {
         f"{gpu} {w.name}": (analyze_target(OPERATIONS[w.op].ours(w.dims), w.inputs("meta"))[0].problem, KNOWN_GPUS[gpu])

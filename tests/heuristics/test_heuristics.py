@@ -162,7 +162,8 @@ def test_illegal_parameters_are_named(params, message):
 def test_a_field_that_the_heuristics_method_cannot_take_gets_another_method():
     assert copy_plan((601, 1001), (1, 0), method="registers") == copy_plan((601, 1001), (1, 0))
     assert copy_plan((601, 1001), (1, 0), chunks_per_thread=7).params.method == "runs"
-    assert copy_plan((601, 1001), (1, 0), cache_policy="evict_last").params.method == "runs"
+    for shape in ((601, 1001), (4096, 4099)):  # the second's own method stores by TMA, and loads without
+        assert copy_plan(shape, (1, 0), torch.float32, cache_policy="evict_last").params.method == "runs"
 
 
 def test_tiny_matrices_go_to_the_run_kernel_or_else_to_the_fallback():

@@ -61,10 +61,11 @@ def test_shapes_that_differ_in_several_axes_keep_their_own(kernels):
     assert kernels == [plan_of(T, [meta(*shape, dtype=torch.bfloat16)]).kernel for shape in shapes]
 
 
-def test_so_does_a_length_on_which_a_shared_kernel_would_be_slow(kernels):
-    for length in (128, 101, 3):
-        tt.transpose(rows(length, 2**20))
-    assert kernels[-1] == plan_of(T, [meta(3, 2**20, dtype=torch.bfloat16)]).kernel and 3 in kernels[-1].tile
+def test_where_a_shared_kernel_would_be_slow_short_lengths_still_take_few(kernels):
+    whole = rows(256, 2**17)
+    for length in range(256, 1, -1):
+        tt.transpose(whole[:length])
+    assert kernels[-1].tile[-1] <= 8 and len(set(kernels)) < 25
 
 
 def test_a_shared_kernel_gives_the_right_values_for_every_alignment(device, launches):

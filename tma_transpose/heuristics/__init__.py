@@ -9,7 +9,7 @@ from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.heuristics.blocks import choose_blocks
 from tma_transpose.heuristics.candidates import by_price, completions, legal_plans, methods_for, refuse_tiny_matrices
 from tma_transpose.heuristics.changing import shared_plan
-from tma_transpose.heuristics.sides import is_output_smem_transpose
+from tma_transpose.heuristics.sides import choose_sides, is_output_smem_transpose
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.layout import laid_out
@@ -18,6 +18,7 @@ from tma_transpose.planning.plan import Plan
 
 __all__ = ["choose_params", "is_output_smem_transpose"]
 
+TMA = TransposeParams(method="tma")
 TMA_FIELDS = ("is_output_smem_transpose", "use_tma_store", "interleave_rows")
 SUB_TILE_FIELDS = ("elements_per_chunk", "sub_tile_width", "lanes_along_free_side")
 
@@ -73,9 +74,11 @@ def _methods(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[Method
     methods = [method for method in methods_for(problem, gpu) if method != "runs" or not given & set(SUB_TILE_FIELDS)]
     if "runs" not in methods:
         refuse_tiny_matrices(problem, gpu)
-    if {params.cache_policy, params.store_cache_policy} - {None, "normal"}:
-        return [method for method in methods if method != "registers"] or ["tma"]
-    return methods
+    if params.cache_policy not in (None, "normal"):  # only TMA and bulk loads take it
+        methods = [m for m in methods if m == "runs" or (m == "tma" and choose_sides(problem, gpu, TMA).use_tma_load)]
+    if params.store_cache_policy not in (None, "normal"):
+        methods = [method for method in methods if method == "tma"]
+    return methods or ["tma"]
 
 
 def _refuse_idle_fields(params: TransposeParams) -> None:

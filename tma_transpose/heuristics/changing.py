@@ -9,6 +9,7 @@ from tma_transpose.ir.integers import floor_power_of_two
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES
 from tma_transpose.planning.plan import Plan
+from tma_transpose.planning.run_kernel import RunKernel
 
 # What a shared kernel may lose to a length's own. Such a call takes the host several times as long in any case.
 SHARING_SECONDS = 5e-6
@@ -17,7 +18,10 @@ MIN_TYPICAL_LENGTH = 4 * LINE_BYTES  # a tile would take a shorter axis whole
 
 
 def shared_plan(problem: Problem, own: Plan) -> Plan:
-    """Some method's best at a typical length, if this length gets the very same kernel from it and loses little."""
+    """Some method's best at a typical length, if this length gets the very same kernel from it and loses little.
+
+    Otherwise its own best, of those that are not compiled for this length alone.
+    """
     tried = set()
     for _, typical in by_price(plans_of(_at_typical_length(problem, own), own.gpu)):
         if typical.params.method not in tried:
@@ -25,7 +29,15 @@ def shared_plan(problem: Problem, own: Plan) -> Plan:
             for plan in legal_plans(problem, own.gpu, [typical.params]):
                 if plan.kernel == typical.kernel and (price(plan) - price(own)) * Pace(own).seconds <= SHARING_SECONDS:
                     return plan
-    return own
+    general = [plan for plan in plans_of(problem, own.gpu) if not _holds_the_length(plan)]
+    return next((plan for _, plan in by_price(general)), own)
+
+
+def _holds_the_length(plan: Plan) -> bool:
+    axis = plan.problem.changing_axis
+    return (
+        axis is not None and isinstance(plan.kernel, RunKernel) and plan.kernel.tile[axis] == plan.problem.sizes[axis]
+    )
 
 
 def _at_typical_length(problem: Problem, own: Plan) -> Problem:

@@ -20,12 +20,13 @@ Costs = Mapping[str, float]
 # A fit to a sweep on an H100, which docs/performance.md describes. "small" is of tensors that fit in L2.
 FITTED: Costs = {
     # The tile kernel's rows.
-    "short_row": 0.0905,  # of an input, for what it lacks of 256 bytes
+    "short_row": 0.12,  # of an input, for what it lacks of 256 bytes
     "short_store": 0.0625,  # likewise of an output, where stores are most of the traffic. Otherwise L2 joins them.
     "split_row": 4.11,  # of an input, where it starts within a cache line
     "odd_row": 0.518,  # more, where that is within a sector
     "small_row": 11.6,  # of any input, since each request's latency shows
     "cut_row": 18.1,  # of an output, where it starts within a sector
+    "cut_box": 0.1,  # more, for a TMA store of such rows behind plain loads
     # What keeps its SM busy, beyond what the memory's pace leaves room for.
     "box_row": 0.7,
     "plain_load": 1.23,
@@ -39,7 +40,7 @@ FITTED: Costs = {
     "thin_thread": 0.0596,  # too few bytes to repay its start
     # Its blocks.
     "registers": 0.0269,  # no TMA
-    "loads_across_a_box": 0.0644,  # plain ones along the swizzled side, which are short
+    "loads_across_a_box": 0.1,  # plain ones along the swizzled side, which are short
     "tma_store": 0.0932,  # waiting for one
     "thin_tile": 0.0383,
     "held_byte": 6.21e-7,

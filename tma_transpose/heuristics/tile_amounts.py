@@ -79,6 +79,7 @@ def _rows(plan: Plan, kernel: TileKernel, pace: Pace) -> dict[str, float]:
         )
         if operand.is_output:
             amounts["cut_row"] += pace.streaming * rows * cuts_sectors
+            amounts["cut_box"] += pace.in_dram * share * cuts_sectors * (move.by_tma and not plan.params.use_tma_load)
             amounts["short_store"] += pace.in_dram * share * shortfall * mostly_stores
         else:
             amounts["short_row"] += pace.in_dram * share * shortfall
