@@ -23,6 +23,7 @@ FUSED_DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, FP8
 # On small integers these are exact in float32, so the reference does not depend on rounding or on FMA.
 UNARY = {"neg": torch.neg, "abs": torch.abs, "relu": torch.relu}
 BINARY = {"add": torch.add, "sub": torch.sub, "maximum": torch.maximum, "minimum": torch.minimum}
+CHANGING = st.sampled_from([None] * 6 + [0, -1, -2])
 POWERS = {
     "tile_size1": (16, 32, 64, 96, 128, 256),
     "tile_size2": (8, 16, 32, 64, 128, 256),
@@ -98,6 +99,7 @@ class Copy:
     source: Layout
     target: Layout
     params: dict
+    changing: int | None = None  # picks an axis
 
     def prepare(self, device):
         """The analysis, its arguments, guarded outputs, and their expected values."""
@@ -113,7 +115,7 @@ def copies(draw, max_elements):
     shape, dtypes = draw(shapes(max_elements)), [draw(st.sampled_from(COPY_DTYPES))]
     source = draw(layouts(shape, dtypes, draw(inner_axes(shape))))
     target = draw(layouts(shape, dtypes, draw(inner_axes(shape)), False))
-    return Copy(source, target, draw(parameters() | run_parameters()))
+    return Copy(source, target, draw(parameters() | run_parameters()), draw(CHANGING))
 
 
 @dataclass(frozen=True)
@@ -123,6 +125,7 @@ class Fusion:
     outputs: list  # (value, dtype, dims)
     params: dict
     is_definition: bool  # written for nvFuser, not for PyTorch
+    changing: int | None = None
 
     def prepare(self, device):
         arguments = [x.filled(device, _small_integers) if isinstance(x, Layout) else x for x in self.inputs]
@@ -185,13 +188,20 @@ def fusions(draw, max_elements):
         inner = draw(inner_axes(shape)) if place else 1
         dims = [*draw(st.permutations([axis for axis in range(len(shape)) if axis != inner])), inner]
         outputs.append((value, draw(st.sampled_from(dtypes)), dims))
-    return Fusion(inputs, steps, outputs, draw(parameters() | run_parameters()), draw(st.booleans()) and HAS_NVFUSER)
+    return Fusion(
+        inputs,
+        steps,
+        outputs,
+        draw(parameters() | run_parameters()),
+        draw(st.booleans()) and HAS_NVFUSER,
+        draw(CHANGING),
+    )
 
 
 def plan_case(case, problem, gpu=H100):
     """Parameters that are illegal must say so. The heuristic's then take their place."""
-    if (total := sum(problem.sizes)) % 3 == 0:
-        problem = replace(problem, changing_axis=total // 3 % len(problem.sizes))
+    if case.changing is not None:
+        problem = replace(problem, changing_axis=case.changing % len(problem.sizes))
     for params in (case.params, {}):
         try:
             return make_plan(problem, gpu, TransposeParams(**params))
