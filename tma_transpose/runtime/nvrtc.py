@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from tma_transpose.errors import CudaError, KernelFault, SetupError
+from tma_transpose.kernels.machine_code import SPARE_NO_REGISTERS, has_lost_a_result
 from tma_transpose.kernels.source import HEADERS
 
 # They are also nvFuser's own, so that its kernels round as they do in stock.
@@ -84,6 +85,11 @@ def compile_source(text: str, capability: tuple[int, int], options: Sequence[str
         module = read("CUBIN") if target[0] == capability[0] else ptx
     finally:
         _call("nvrtcDestroyProgram", ctypes.byref(program))
+
+    if has_lost_a_result(module, capability):
+        if SPARE_NO_REGISTERS in options:
+            raise KernelFault(f"ptxas lost a result of predicate logic for {architecture}")
+        return compile_source(text, capability, (*options, SPARE_NO_REGISTERS))
 
     def reported(unit: str) -> int:
         return max(map(int, re.findall(rf"(\d+) {unit}", log)), default=0)
