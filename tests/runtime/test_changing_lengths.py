@@ -62,7 +62,7 @@ def test_shapes_that_differ_in_several_axes_keep_their_own(kernels):
 
 
 def test_where_a_shared_kernel_would_be_slow_short_lengths_still_take_few(kernels):
-    whole = rows(256, 2**17)
+    whole = rows(256, 2**20)
     for length in range(256, 1, -1):
         tt.transpose(whole[:length])
     assert kernels[-1].tile[-1] <= 8 and len(set(kernels)) < 25

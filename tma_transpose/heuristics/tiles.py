@@ -95,9 +95,13 @@ def _wanted_tiles(problem: Problem, operands: Operands) -> list[tuple[int, int]]
     if not is_transpose(problem):
         return [(THREADS * STREAMED_VECTORS * VECTOR_BYTES // operands.widest_free, 1)]
     widest, narrowest = operands.widest_free, operands.narrowest_crossing
+    if not (operands.staged or operands.fit_at_once):
+        # With no box, long loads matter most, and more sub-tiles for a thread take more registers: 2 to 6 points.
+        width = gcd(problem.sizes[-2], VECTOR_BYTES // narrowest)
+        return [(MIN_ROWS, min(2 * WARP * width, max(ROW_BYTES) // narrowest))]
     rows = 0 if operands.fit_at_once else MIN_ROWS
     least1 = max(rows * widest, LINE_BYTES * operands.stages_free_side)  # in shared memory, less would share banks
-    least2 = min(rows * narrowest, LINE_BYTES) * bool(operands.staged)
+    least2 = min(rows * narrowest, LINE_BYTES)
     tiles = [(a // widest, b // narrowest) for a, b in product(ROW_BYTES, repeat=2) if a >= least1 and b >= least2]
     element = operands.element_bytes(is_output=False) + operands.element_bytes(is_output=True)
     return [tile for tile in tiles if prod(tile) * element >= MIN_TILE_BYTES] or tiles[:1]
