@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from functions import check_function, random_function
+from functions import Function, check_function, random_function
 from support import FIRST_SEED, Guarded
 
 import tma_transpose as tt
@@ -55,3 +55,16 @@ def test_in_the_emulator(part, emulated, launches, guarded_results):
 @pytest.mark.parametrize("part", range(16))
 def test_on_the_gpu(part, launches, guarded_results):
     check_functions(part + 100, GPU_FUNCTIONS // 16, "cuda", launches)
+
+
+RARE_LAYOUTS = {
+    "-x.unfold(0, 2, 1)": ([3], [0]),
+    "torch.stack([x, x], 2)": ([16, 6, 8], [0, 2, 1]),
+}
+
+
+@pytest.mark.parametrize("text", RARE_LAYOUTS)
+def test_a_rare_layout_is_eagers(text, device, launches):
+    shape, order = RARE_LAYOUTS[text]
+    check_function(Function(f"def function(x): return [{text}]", [(shape, torch.float32, order, 0, True)], 0), device)
+    assert launches

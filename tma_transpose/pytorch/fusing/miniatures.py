@@ -36,7 +36,9 @@ class Miniature:
         """It is dense, or has gaps, where x does."""
         sizes = x.shape
         strides, inside, small_inside = [0] * len(sizes), 1, 1
-        for stride, size, axis in sorted(zip(x.stride(), sizes, range(len(sizes)), strict=True)):
+        axes = zip(x.stride(), sizes, range(len(sizes)), strict=True)
+        # Of two long axes that are alike, as in a window of `unfold`, eager takes the later for the inner.
+        for stride, size, axis in sorted(axes, key=lambda a: (*a[:2], -a[2] if a[1] > 1 else a[2])):
             strides[axis] = small_inside + (stride != inside) if stride else 0
             if size > 1 and stride:
                 inside, small_inside = stride * size, strides[axis] * 2

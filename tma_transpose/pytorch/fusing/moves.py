@@ -40,6 +40,12 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return new
 
 
+def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Eager does not lay it out as the `cat` of its unsqueezed parts."""
+    joined = _cat([x.unsqueeze(dim) for x in tensors], dim)
+    return _new(layout_of(torch.stack, joined.shape, list(tensors), dim), joined.device).copy_(joined)
+
+
 def _copy_exactly(target: Tensor, x: Tensor) -> None:
     if (target.shape, target.device) != (x.shape, x.device):
         raise RuntimeError("the tensors to join differ in their other sizes, or in their devices")
@@ -146,7 +152,7 @@ MOVES: dict[str, Callable[..., Tensor]] = {
     "_to_copy": _copied,
     "_unsafe_view": lambda x, shape: _copied(x.view(shape)),  # autograd takes it for a new tensor
     "cat": _cat,
-    "stack": lambda tensors, dim=0: _cat([x.unsqueeze(dim) for x in tensors], dim),
+    "stack": _stack,
     "constant_pad_nd": _pad,
     "flip": _flip,
     "repeat": _repeat,
