@@ -17,7 +17,7 @@ from tma_transpose.pytorch.fusing.execution import Execution, Prepare
 from tma_transpose.pytorch.fusing.nodes import Memory
 from tma_transpose.pytorch.fusing.recording import Description, Recorder, describe, input_at
 from tma_transpose.pytorch.fusing.stand_ins import StandIn
-from tma_transpose.pytorch.fusing.steps import outside_inference_mode
+from tma_transpose.pytorch.fusing.steps import default_dtype_as, outside_inference_mode
 from tma_transpose.runtime.signature import PLAIN_TYPES
 from tma_transpose.runtime.torch_private import base_of, has_memory, without_compiled_autograd
 
@@ -185,12 +185,9 @@ class FusedFunction(torch.autograd.Function):
 
 
 def _backward(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    if (current := torch.get_default_dtype()) != ctx.function.default_dtype:
-        torch.set_default_dtype(ctx.function.default_dtype)  # the forward pass's constants are made again
-        try:
+    if torch.get_default_dtype() != ctx.function.default_dtype:
+        with default_dtype_as(ctx.function.default_dtype):  # the forward pass's constants are made again
             return _backward(ctx, incoming)
-        finally:
-            torch.set_default_dtype(current)
     given = [x for x in incoming if x is not None]
     if torch.is_grad_enabled() or not all(type(x) in PLAIN_TYPES and has_memory(x) for x in given):
         return None, *ctx.function.eager_gradients(ctx.saved_tensors, incoming, torch.is_grad_enabled())

@@ -1,13 +1,11 @@
 """Makes a trace's calls again, on real tensors."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from tma_transpose.pytorch.fusing.steps import RENAMING, Reference, Step, in_state
+from tma_transpose.pytorch.fusing.steps import RENAMING, Reference, Step, default_dtype_as, in_state
 from tma_transpose.pytorch.fusing.trees import mapped
 
 Numbers = Mapping[Step, tuple[Any, float]]  # the function and the number of each call whose number became an input
@@ -26,19 +24,6 @@ def replay(last: Step, inputs: Sequence[Tensor], numbers: Numbers) -> dict[int, 
         if step in numbers:
             function, number = numbers[step]
             args = args[0], number
-        with _default_dtype(state[-1]), in_state(state):
+        with default_dtype_as(state[-1]), in_state(state):
             values |= step.named(RENAMING.get(function, function)(*args, **kwargs))
     return values
-
-
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """It is the whole process's, so it is set only where the function has changed it since."""
-    if (current := torch.get_default_dtype()) == dtype:
-        yield
-        return
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(current)

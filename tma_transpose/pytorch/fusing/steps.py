@@ -119,6 +119,19 @@ def current_state() -> tuple[Any, ...]:
     return torch.is_grad_enabled(), cuda, cpu, torch.get_default_dtype()
 
 
+@contextlib.contextmanager
+def default_dtype_as(dtype: torch.dtype) -> Iterator[None]:
+    """It is the whole process's, so it is set only where it differs."""
+    if (current := torch.get_default_dtype()) == dtype:
+        yield
+        return
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(current)
+
+
 def inference_mode_as(is_on: bool) -> AbstractContextManager[Any]:
     return contextlib.nullcontext() if torch.is_inference_mode_enabled() == is_on else torch.inference_mode(is_on)
 
