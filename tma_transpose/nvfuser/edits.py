@@ -143,6 +143,13 @@ def memory_clobbers(prelude: str, code: str) -> tuple[str, str]:
     return prelude, code
 
 
+def shared_fence(code: str) -> str:
+    """nvFuser's fence covers global memory too, which costs a barrier across the GPU. TMA reads only the tile."""
+    if "fenceAsyncProxy" not in code:
+        return code
+    return _replace("shared_fence", code, "fence.proxy.async;", "fence.proxy.async.shared::cta;")
+
+
 def cache_policy(prelude: str, loads: str, stores: str) -> str:
     """Give an L2 policy to every TMA copy: tiled and linear, loads and stores."""
 
