@@ -16,8 +16,11 @@ import tma_transpose as tt
 DTYPES = [torch.float32, torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int16, torch.complex64]
 SIZES = [1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 16, 24, 32, 33, 64]
 MAX_ELEMENTS, MAX_VALUE = 40_000, 64
-# A CPU keeps channels last through these, and a GPU does not.
-CONTIGUOUS = ".contiguous()"
+
+
+def as_on_a_gpu(x):
+    """For the moves through which only a CPU keeps channels last."""
+    return x.contiguous() if x.is_cpu else x
 
 
 def lines_for(pick, a, b, shape):
@@ -41,15 +44,17 @@ def lines_for(pick, a, b, shape):
         *(f"torch.cat([{a}, {b}], {dim})", f"torch.cat([{a}{cut}, -{a}, {a}], {dim})"),
         f"torch.stack([{a}, {b}], {dim})",
         f"F.pad({a}, {[pick([0, 0, 1, 2, 8, -1]) for _ in range(2 * pick([1, 2]))]}, value={pick([0, 3])})",
-        f"{a}.roll({pick([1, -3, 8])}, {dim}){CONTIGUOUS}",
-        f"{a}.roll(({small}, -4), ({dim}, {other})){CONTIGUOUS}",
+        f"as_on_a_gpu({a}.roll({pick([1, -3, 8])}, {dim}))",
+        f"as_on_a_gpu({a}.roll(({small}, -4), ({dim}, {other})))",
         *(f"{a}.roll({start})", f"{a}.flip({dim})", f"{a}.flip({order[:2]})", f"{a}.rot90({small}, {order[:2]})"),
         f"{a}.repeat({[pick([1, 1, 2, 3]) for _ in range(rank + pick([0, 1]))]})",
         *(f"{a}.repeat_interleave({small}, {dim})", f"{a}[None].expand({small}, *{a}.shape)"),
         f"{a}.unfold({dim}, {small}, {pick([1, 2, 4])})",
         f"{a}.diagonal({pick([0, 1, -2])}, {dim}, {other})",
-        *(f"F.pixel_shuffle({a}, 2){CONTIGUOUS}", f"F.pixel_unshuffle({a}, 2){CONTIGUOUS}"),
-        *(f"F.channel_shuffle({a}, 2)", f"{a}.mH", f"{a}.conj().resolve_conj()", f"{a}.imag", f"{a}.real"),
+        *(f"as_on_a_gpu(F.pixel_shuffle({a}, 2))", f"as_on_a_gpu(F.pixel_unshuffle({a}, 2))"),
+        # Where nothing moves, eager's GPU path returns its argument's memory, against its own schema.
+        f"as_on_a_gpu(F.channel_shuffle({a}, 2))" + ".clone()" * (shape[1:2] == (2,)),
+        *(f"{a}.mH", f"{a}.conj().resolve_conj()", f"{a}.imag", f"{a}.real"),
         *(f"torch.view_as_real({a})", f"torch.view_as_complex({a}.float().unflatten(-1, (-1, 2)).contiguous())"),
         *(f"{a} + {b}", f"{a} * {b}", f"{b} - {a}", f"torch.where({a} > 0, {a}, {b})", f"torch.maximum({a}, {b})") * 2,
         *(f"{a}.relu()", f"-{a}", f"{a} * {small}", f"{a}.clamp(-2, 3)", f"{a}.masked_fill({b} == 1, 2)"),
@@ -77,7 +82,7 @@ class Function:
         return found
 
     def compiled(self):
-        exec(self.source, names := {"torch": torch, "F": F})
+        exec(self.source, names := {"torch": torch, "F": F, "as_on_a_gpu": as_on_a_gpu})
         return names["function"]
 
 

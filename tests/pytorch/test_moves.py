@@ -3,6 +3,7 @@
 import pytest
 import torch
 from einops import rearrange, repeat
+from functions import as_on_a_gpu
 from quantizing import assert_same, reference
 from support import FP8, T, assert_identical, meta, plan_of, random_bits
 from torch.nn import functional as F
@@ -50,6 +51,22 @@ def test_it_is_one_kernel_with_eagers_bits(name, device, launches):
     x = random_bits((2, 12, 16, 32), torch.bfloat16, device)
     assert_identical(tt.fuse(MOVES[name], strict=True)(x), MOVES[name](x.view(torch.int16)).view(x.dtype))
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize("name", ["flat roll", "pixel_shuffle", "pixel_unshuffle", "channel_shuffle"])
+def test_a_gpu_does_not_keep_channels_last_through_these(name, device, launches):
+    x = torch.randn(2, 12, 16, 32, device=device).contiguous(memory_format=torch.channels_last)
+    expected = as_on_a_gpu(MOVES[name](x))
+    assert_identical(tt.fuse(MOVES[name], strict=True)(x), expected)
+    assert expected.is_contiguous() and len(launches) == 1
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_a_shuffle_that_moves_nothing_still_gives_a_new_tensor(groups, device, launches):
+    x = torch.randn(2, 4, 16, device=device)
+    before = x.clone()
+    assert torch.equal(tt.fuse(lambda x: F.channel_shuffle(x, groups).relu_(), strict=True)(x), before.relu())
+    assert torch.equal(x, before) and len(launches) == 1
 
 
 @pytest.mark.parametrize("name", ["cat", "cat along the inner axis", "pad", "roll", "flip", "repeat"])

@@ -60,6 +60,8 @@ def test_on_the_gpu(part, launches, guarded_results):
 RARE_LAYOUTS = {
     "-x.unfold(0, 2, 1)": ([3], [0]),
     "torch.stack([x, x], 2)": ([16, 6, 8], [0, 2, 1]),
+    "F.pad(x, (2, 0, -1, 8)) + x[:1, :1, :, :1]": ([2, 4, 1, 2], [0, 2, 3, 1]),
+    "F.pad(x, (0, 0, -1, 0))": ([2, 4, 2, 2], [0, 2, 3, 1]),
 }
 
 

@@ -53,12 +53,14 @@ def _copy_exactly(target: Tensor, x: Tensor) -> None:
 
 
 def _pad(x: Tensor, pads: Sequence[int], value: Any = 0) -> Tensor:
-    """A negative pad crops."""
+    """A negative pad crops. Eager lays the result out by the whole tensor, unless it only crops."""
+    whole = x
     ends, shape = list(zip(range(-1, -len(pads), -1), pads[::2], pads[1::2], strict=False)), list(x.shape)
     for axis, before, after in ends:
         shape[axis] += before + after
         x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-    layout = layout_of(torch.constant_pad_nd, shape, x, [min(max(pad, 0), 2) for pad in pads])
+    added = [min(max(pad, 0), 2) for pad in pads]
+    layout = layout_of(torch.constant_pad_nd, shape, whole if any(added) else x, added)
     inside = new = _new(layout, x.device).fill_(value)
     for axis, before, _ in ends:
         inside = inside.narrow(axis, max(before, 0), x.shape[axis])
@@ -112,9 +114,7 @@ def _pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
 
 
 def _channel_shuffle(x: Tensor, groups: int) -> Tensor:
-    new, split = _new(layout_of(torch.channel_shuffle, x.shape, x, 1), x.device), (groups, x.shape[1] // groups)
-    new.view(len(x), *split[::-1], *x.shape[2:]).copy_(x.view(len(x), *split, *x.shape[2:]).transpose(1, 2))
-    return new
+    return _reshaped(x.view(len(x), groups, x.shape[1] // groups, *x.shape[2:]).transpose(1, 2), x.shape)
 
 
 def _glu(x: Tensor, dim: int = -1) -> Tensor:
