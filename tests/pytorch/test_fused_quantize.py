@@ -128,3 +128,14 @@ def test_autograd_learns_that_a_cell_has_changed(device, launches):
     assert cell.item() == 4 and len(launches) == 1
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.backward()
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.float8_e5m2])
+def test_a_cast_to_fp8_keeps_eagers_bits_with_no_amax_too(dtype, device, launches):
+    def function(x, bias):
+        return tt.cast_transpose(x + bias, dtype, 2.0)
+
+    x, bias = (torch.randn(shape, device=device).bfloat16() for shape in ((128, 128), (128,)))
+    found = tt.fuse(function, strict=True)(x, bias)
+    assert len(launches) == 1
+    assert_identical(found[1], T(((x + bias).float() * 2).to(dtype)))

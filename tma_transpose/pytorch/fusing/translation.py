@@ -183,4 +183,4 @@ def _is_plain_move(node: Node) -> bool:
 
 def _is_step_function(node: Node) -> bool:
     rounds = node.name in (*STEP_FUNCTIONS, "quantize") or node.kwargs.get("rounding_mode") is not None
-    return rounds or not (node.dtype.is_floating_point or node.dtype.is_complex)
+    return rounds or node.dtype.itemsize == 1 or not (node.dtype.is_floating_point or node.dtype.is_complex)
