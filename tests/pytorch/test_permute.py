@@ -52,6 +52,16 @@ def test_transpose_and_contiguous(device, launches):
     assert tt.contiguous(x) is x and tt.contiguous(last, torch.channels_last) is last and len(launches) == 4
 
 
+def test_channels_last_is_no_view(device, launches):
+    class Last(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: tt.contiguous(x, torch.channels_last))
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    x = torch.randn(2, 16, 6, 8, device=device, requires_grad=True)
+    Last.apply(x).relu_().sum().backward()
+    assert torch.equal(x.grad, (x > 0).float()) and len(launches) == 1
+
+
 @pytest.mark.parametrize("view", [torch.conj, torch._neg_view, lambda x: x[::2, 1::3], lambda x: x[:1].expand(9, -1)])
 def test_lazy_strided_and_expanded_views(view, device, launches):
     x = view(torch.randn(24, 40, dtype=torch.complex64, device=device))

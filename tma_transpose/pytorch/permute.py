@@ -95,7 +95,9 @@ def contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_
     dims = CHANNELS_LAST.get((memory_format, x.dim()))
     if dims is None or x.is_contiguous(memory_format=memory_format):
         return x.contiguous(memory_format=memory_format)  # x, or torch's own error
-    return permute(x, dims).permute(_inverse(dims))
+    result = permute(x, dims).permute(_inverse(dims))
+    # Autograd restricts a view that was made with no gradient, and eager's result is no view.
+    return result if is_compiling() or is_observed() or result.requires_grad else result.detach()
 
 
 def _is_bare(x: Tensor) -> bool:
