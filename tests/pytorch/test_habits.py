@@ -218,6 +218,7 @@ def swallowing(x):
         (lambda x: T(x.clamp_(-99, 99)), "`clamp_`.*writes into an input"),
         (lambda x: T(x * torch.ones(64, device=x.device, requires_grad=True)), "`ones`.*requires a gradient"),
         (lambda x: T(x) * torch.is_same_size(x.new_ones(1), x.new_ones(1)), "`is_same_size`.*no tensor"),
+        (lambda x: T(x[:, [2, 1, 0]]), "`__getitem__`.*indexes by a tensor or a list.*`flip`"),
         (lambda x: T(x) * x[0, 0].item(), "`item`.*values on the host"),
         (lambda x: T(x + torch.as_tensor(np.ones(64, np.float32), device=x.device)), "`as_tensor`.*ndarray"),
     ],

@@ -6,6 +6,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
 from copy import copy
+from types import CodeType
 from typing import Any
 
 import torch
@@ -54,6 +55,11 @@ class Fused:
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else functools.partial(self, instance)
+
+    @property
+    def __code__(self) -> CodeType:
+        """torch.export reads it of a module's `forward`."""
+        return self.fn.__code__
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """As a decorator it has taken its function's name, and is pickled by that. Its caches never travel."""

@@ -116,6 +116,8 @@ class Recorder:
         tensors, tags = _tensors(args, kwargs), getattr(op, "tags", ())
         if torch.Tag.nondeterministic_seeded in tags:
             raise Unsupported("it draws random numbers")
+        if op is torch.ops.aten.index.Tensor:
+            raise Unsupported("it indexes by a tensor or a list. Slices, `flip` and `stack` can be fused")
         if torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
             raise Unsupported("it needs a tensor's values on the host")
         if not (self._takes_anything or all(x.home.is_constant for x in tensors)):
