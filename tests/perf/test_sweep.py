@@ -87,3 +87,10 @@ def test_tune_returns_parameters_to_paste(launches):
 def test_tune_needs_a_gpu():
     with pytest.raises(tt.Unsupported, match="not on an NVIDIA GPU"):
         tt.tune(lambda x: x.T.contiguous(), [torch.zeros(64, 64)])
+
+
+def test_a_join_counts_each_byte_once_as_the_benchmark_does(tmp_path):
+    command(
+        f"sweep --shape 512,256 --dtype float32 --op join --param tile_size1=64 --gpu h100 --output {tmp_path}/s.csv"
+    )
+    assert set(read_results(tmp_path / "s.csv")["bytes"]) == {2 * (2 * 512 * 256 * 4)}

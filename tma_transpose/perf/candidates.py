@@ -16,6 +16,7 @@ from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.quantize_peers import in_torchao
 from tma_transpose.perf.workloads import Workload
 from tma_transpose.planner import make_plan
+from tma_transpose.pytorch.permute import INTEGERS
 from tma_transpose.targets import analyze_target
 
 Run = Callable[..., Sequence[Tensor]]
@@ -78,7 +79,7 @@ def compiled(mode: str, workload: Workload, inputs: Sequence[Tensor]) -> list[Ru
 
 
 def triton_tma(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
-    from tma_transpose.perf.triton_peer import INTEGERS, triton_transpose
+    from tma_transpose.perf.triton_peer import triton_transpose
 
     itemsize = workload.dtype.itemsize
     is_aligned = itemsize in INTEGERS and all(size * itemsize % 16 == 0 for size in workload.shape)

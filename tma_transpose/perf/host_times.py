@@ -10,10 +10,10 @@ from torch import Tensor
 
 import tma_transpose as tt
 from tma_transpose.ir.recipes import Recipe
+from tma_transpose.perf.quantize_peers import FP8
 from tma_transpose.pytorch.permute import REMEMBERED_SHAPES
 from tma_transpose.pytorch.quantize_in_torch import quantize_in_torch
 
-FP8 = torch.float8_e4m3fn
 COLUMNS = 768
 LENGTHS = range(512, 512 + REMEMBERED_SHAPES + 128)  # more than are remembered, so that each is new when it comes
 Job = Callable[[], Any]

@@ -11,12 +11,11 @@ from torch.nn import functional
 import tma_transpose as tt
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.recipes import BLOCKS, WHOLE
-from tma_transpose.perf import quantize_peers
 from tma_transpose.perf.fusions import FUSIONS, Body, define
 from tma_transpose.perf.jobs import JOBS, swiglu
+from tma_transpose.perf.quantize_peers import FP8, in_torch
 
 Shape = tuple[int, ...]
-FP8 = torch.float8_e4m3fn
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ def random_tensor(shape: Shape, dtype: torch.dtype, device: str) -> Tensor:
 def _quantizing(name: str) -> Operation:
     block = BLOCKS[name] if all(BLOCKS[name]) else name
     return Operation(
-        lambda _, x: quantize_peers.in_torch(x, name),
+        lambda _, x: in_torch(x, name),
         in_ours=lambda x: tt.quantize(x, block),
         block=name,
         reads=2 if BLOCKS[name][1] == WHOLE else 1,  # a scale that spans a whole axis
@@ -101,7 +100,7 @@ _IN_TORCH = {
     ),
     **{f"quantize_{name}": _quantizing(name) for name in BLOCKS},
     "swiglu_1x128": Operation(
-        lambda _, x: quantize_peers.in_torch(swiglu(x), "1x128"),
+        lambda _, x: in_torch(swiglu(x), "1x128"),
         in_ours=tt.fuse(lambda x: tt.quantize(swiglu(x), (1, 128)), strict=True),
         block="1x128",
     ),

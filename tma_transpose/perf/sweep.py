@@ -110,8 +110,8 @@ def _sweep_workload(
     except Unsupported as refusal:
         yield [_blank_row(label, point, 0) | {"reason": str(refusal)} for label, point in points.items()]
         return
-    moved = analysis.problem.moved_bytes
-    if trials := Trials(analysis, arguments, consumer, renderer) if timed else None:
+    moved = operation.moved_bytes(workload.dims, workload.inputs("meta"))
+    if trials := Trials(analysis, arguments, consumer, renderer, moved) if timed else None:
         # What a quantizing kernel stores has padding and scratch, which only the call itself leaves out.
         outputs = operation.in_ours(*inputs) if operation.in_ours else trials.expected
         check_outputs("the heuristic", workload, inputs, outputs)

@@ -36,24 +36,31 @@ def compile_plans(plans: Iterable[Plan], renderer: Renderer = OWN_RENDERER) -> l
 class Trials:
     """Works on copies, so the caller's tensors are never written.
 
-    With `consumer`, a kernel that reads each output follows every launch, and is timed with it.
+    With `consumer`, a kernel that reads each output follows every launch, and is timed with it. The copy moves
+    `moved_bytes`, by default the problem's, which count each part of a join as large as the whole.
     """
 
     def __init__(
-        self, analysis: Analysis, arguments: Sequence[Any], consumer: bool = False, renderer: Renderer = OWN_RENDERER
+        self,
+        analysis: Analysis,
+        arguments: Sequence[Any],
+        consumer: bool = False,
+        renderer: Renderer = OWN_RENDERER,
+        moved_bytes: int | None = None,
     ) -> None:
         problem, self._renderer = analysis.problem, renderer
+        moved_bytes = moved_bytes or problem.moved_bytes
         self._sources = [operand.position for operand in problem.inputs]
         self._device, self._consumer = arguments[self._sources[0]].device, consumer
         self._sets = []
-        for _ in range(set_count(problem.moved_bytes)):
+        for _ in range(set_count(moved_bytes)):
             inputs = [_copied(x) if place in self._sources else x for place, x in enumerate(arguments)]
             outputs = [
                 torch.empty_strided(t.sizes, t.strides, dtype=getattr(torch, t.dtype), device=self._device)
                 for t in (result.tensor for result in analysis.results)
             ]
             self._sets.append((inputs, outputs))
-        self._copies = copy_replays(problem.moved_bytes)
+        self._copies = copy_replays(moved_bytes)
         launcher = Call(analysis, self._device, renderer=renderer).launch
         self._poison()
         self.expected = [output.clone() for output in self._launch(launcher, *self._sets[0])]
