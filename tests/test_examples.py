@@ -15,7 +15,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
 CALLS = [name for name in tt.__all__ if inspect.isfunction(getattr(tt, name))]
 DOCSTRINGS = {name: getattr(tt, name).__doc__ for name in (*CALLS, "TransposeParams")} | {
-    f"validators.{name}": getattr(tt.validators, name).__doc__ for name in tt.validators.__all__
+    f"{package}.{name}": getattr(getattr(tt, package), name).__doc__
+    for package in ("validators", "heuristics")
+    for name in getattr(tt, package).__all__
 }
 DOCSTRINGS["validators.check_broadcast_interference"] = DOCSTRINGS["axis_graph"]  # one example shows both
 

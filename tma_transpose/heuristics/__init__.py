@@ -24,6 +24,14 @@ SUB_TILE_FIELDS = ("elements_per_chunk", "sub_tile_width", "lanes_along_free_sid
 
 
 def choose_params(problem: Problem, gpu: Gpu, given: TransposeParams | None = None) -> TransposeParams:
+    """The cheapest candidate that has the `given` fields.
+
+    >>> x = torch.empty(4096, 4096, device="meta")
+    >>> plan = tt.explain(lambda x: x.T.contiguous(), [x]).plan
+    >>> params = tt.heuristics.choose_params(plan.problem, plan.gpu, tt.TransposeParams(tile_size1=64))
+    >>> params.method, params.tile_size1
+    ('tma', 64)
+    """
     if not (problem.inputs or problem.scalars):
         raise Unsupported("it has no tensor inputs")
     params = TransposeParams() if given is None else given

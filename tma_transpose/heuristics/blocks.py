@@ -1,6 +1,6 @@
 """The choices of the kernel that quantizes. Its recipes fix its tile.
 
-The figures are shares of copy speed on an H100, from the sweeps that docs/performance.md describes.
+The figures are shares of copy speed on an H100.
 """
 
 from tma_transpose.errors import InvalidParams

@@ -1,6 +1,6 @@
 """What the memory system wants of any kernel: how much in flight, and which L2 policy.
 
-The figures are shares of copy speed on an H100, from the sweeps that docs/performance.md describes.
+The figures are shares of copy speed on an H100.
 """
 
 from math import prod

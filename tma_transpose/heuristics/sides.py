@@ -11,6 +11,10 @@ def is_output_smem_transpose(problem: Problem) -> bool:
     """The count rule: the smaller group of operands crosses swizzled shared memory.
 
     Where all inputs have one layout and all outputs the other, that is `n_inputs > n_outputs`.
+
+    >>> x, y = torch.empty(2, 4096, 4096, device="meta")
+    >>> tt.heuristics.is_output_smem_transpose(tt.explain(lambda x, y: (x + y).T.contiguous(), [x, y]).plan.problem)
+    True
     """
     return layout_groups(problem)[0].outputs > 0
 

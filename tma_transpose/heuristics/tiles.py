@@ -1,6 +1,6 @@
 """Lists the tiles of a tile kernel, and deals each to threads.
 
-The figures are shares of copy speed on an H100, from the sweeps that docs/performance.md describes.
+The figures are shares of copy speed on an H100.
 """
 
 from dataclasses import dataclass

@@ -1,5 +1,6 @@
 // The kernel that planning/tile_kernel.py describes. tile_source.py defines its constants, moves and program.
 // A block takes one tile of the last two axes. Each thread takes sub-tiles of it, kWidth rows by kChunk columns.
+// That beats ldmatrix.trans with stmatrix on large tensors, and a block for each tile beats a persistent pipeline.
 #include <grid.cuh>
 
 // Where it starts in the tile. Its sides divide the tensor's, so it lies inside whole or not at all.
