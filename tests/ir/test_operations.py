@@ -8,7 +8,7 @@ import inspect
 import pytest
 import torch
 from samples import ALL_DTYPES, differing, is_inexact, operands, report, saturated
-from support import T
+from support import FP8, T, meta, plan_of
 from torch.nn import functional as F
 
 import tma_transpose as tt
@@ -216,6 +216,23 @@ def test_silu_is_eagers_to_the_bit_on_every_bfloat16(device, launches):
     x = torch.arange(2**16, device=device).to(torch.int16).view(torch.bfloat16).view(256, 256)
     assert not differing(tt.fuse(lambda x: T(F.silu(x)), strict=True)(x).T, F.silu(with_gaps(x))).any()
     assert "bfloat_silu" in {step.op for step in launches[0].problem.program.steps}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=dtype_name)
+def test_gelu_is_within_a_unit_on_every_half(dtype, device, launches):
+    """Or, where 1 + erf(x) cancels, within eager's own error of one float32 step."""
+    x = torch.arange(2**16, device=device).to(torch.int16).view(dtype).view(256, 256)
+    found, wide = tt.fuse(lambda x: T(F.gelu(x)), strict=True)(x).T, x.float()
+    expected = (wide * 0.5 * (1 + (wide * 0.5**0.5).erf())).to(dtype) if x.is_cpu else F.gelu(x)
+    is_cancelled = (x < -4) & (x > -6) & ((found.float() - expected).abs() <= wide.abs() * 2**-24)
+    assert not (differing(found, expected, 1) & ~is_cancelled).any() and differing(found, expected).sum() < 300
+    assert "half_gelu" in {step.op for step in launches[0].problem.program.steps}
+
+
+@pytest.mark.parametrize("after", [lambda x: tt.quantize(x, (1, 128)), lambda x: T(x > 0.3), lambda x: T(x.to(FP8))])
+def test_gelu_keeps_eagers_erf_where_a_last_bit_counts(after):
+    plan = plan_of(lambda x: after(F.gelu(x) * 2), [meta(256, 256, dtype=torch.bfloat16)])
+    assert {step.op for step in plan.problem.program.steps} & {"erf", "half_gelu"} == {"erf"}
 
 
 # No function of PyTorch reaches these as one operation. Fusions of nvFuser do.

@@ -76,6 +76,7 @@ OPERATIONS = {
     "sigmoid": _op(1, 18, FLOATS, "inverse(onePlus(exp(negated({0}))))", complex="logistic({0})"),
     "silu": _op(1, 20, INEXACT, "quotient({0}, onePlus(exp(negated({0}))))"),
     "bfloat_silu": _op(1, 6, FLOATS, "bfloatSilu({0})"),
+    "half_gelu": _op(1, 17, FLOATS, "halfGelu({0})"),
     # Tests
     "eq": _op(2, 1, ALL, "{0} == {1}", "bool"),
     "ne": _op(2, 1, ALL, "!({0} == {1})", "bool"),

@@ -102,3 +102,11 @@ template <class T> __device__ inline T madeFinite(T x, T nan, T highest, T lowes
 __device__ inline float bfloatSilu(float x) {
   return times(times(x, 0.25f), roughInverse(fmaf(roughExp2(times(x, -1.4426950408889634f)), 0.25f, 0.25f)));
 }
+
+// For a result of 16 bits, in half the instructions. The polynomial is a minimax fit to log2(erfc(t / sqrt 2)), which
+// leaves erf within 2e-6. Past 5.7, erf is 1 in a float. Adding 1 last gives eager's zeros and NaN.
+__device__ inline float halfGelu(float x) {
+  float t = fminf(fabsf(x), 5.7f), slope = fmaf(3.4408309e-05f, t, -0.00077543809f);
+  slope = fmaf(fmaf(fmaf(fmaf(slope, t, 0.0080770645f), t, -0.053355493f), t, -0.45886344f), t, -1.1511519f);
+  return times(times(x, 0.5f), plus(copysignf(minus(1.0f, roughExp2(times(slope, t))), x), 1.0f));
+}

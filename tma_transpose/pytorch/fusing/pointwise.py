@@ -13,6 +13,7 @@ class Arithmetic(Protocol):
     """Applies an operation of the table to traced values and Python numbers. "narrow" rounds to `dtype`."""
 
     dtype: torch.dtype  # of the operands
+    needs_eagers_bits: bool  # since a last bit of the result could change much
 
     def __call__(self, op: str, *operands: Any) -> Any: ...
 
@@ -114,6 +115,8 @@ def _addcmul(f: Arithmetic, a: Any, b: Any, c: Any, value: complex = 1) -> Any:
 def _gelu(f: Arithmetic, x: Any, approximate: str = "none") -> Any:
     if approximate == "tanh":
         curve = f("tanh", f("mul", f("fma", f("mul", f("mul", x, x), x), 0.044715, x), math.sqrt(2 / math.pi)))
+    elif f.dtype.itemsize == 2 and not f.needs_eagers_bits:
+        return f("half_gelu", x)
     else:
         curve = f("erf", f("mul", x, math.sqrt(0.5)))
     return f("mul", f("mul", x, 0.5), f("add", curve, 1))

@@ -164,7 +164,7 @@ class Translation:
                 return expressions.cast(expressions.cast(values[0], narrow), working)
             return expressions.apply(op, values, result_dtype(op, working), shape)
 
-        arithmetic.dtype = dtype  # type: ignore[attr-defined]
+        vars(arithmetic).update(dtype=dtype, needs_eagers_bits=node in self._exact)
         keywords = {key: operand(-1, argument) for key, argument in node.kwargs.items()}
         value: Value = POINTWISE[node.name](arithmetic, *(operand(*pair) for pair in enumerate(node.args)), **keywords)
         return expressions.expand(value, shape)
