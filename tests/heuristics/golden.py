@@ -5,16 +5,19 @@ from pathlib import Path
 
 from tma_transpose.heuristics import choose_params
 from tma_transpose.perf.operations import OPERATIONS
-from tma_transpose.perf.workloads import random_workloads, read_workloads
+from tma_transpose.perf.workloads import parse_workload, random_workloads, read_workloads
 from tma_transpose.planning.gpu import KNOWN_GPUS
 from tma_transpose.targets import analyze_target
 
 TABLE = Path(__file__).with_name("golden_plans.txt")
+# Its instructions set the pace, and decide its tile where the memory is faster than an H100's.
+DEAR = parse_workload("96 768 577", "0 2 1", "float32", "gelu_position", group="ragged")
 
 
 @cache
 def problems():
-    shipped, drawn = read_workloads(), [*random_workloads(80, seed=1), *random_workloads(130, seed=1, fused=True)]
+    shipped = [*read_workloads(), DEAR]
+    drawn = [*random_workloads(80, seed=1), *random_workloads(130, seed=1, fused=True)]
     cases = [(w, gpu) for w in shipped for gpu in (KNOWN_GPUS if w.group in ("aligned", "ragged") else ["h100"])]
     return {
         f"{gpu} {w.name}": (analyze_target(OPERATIONS[w.op].ours(w.dims), w.inputs("meta"))[0].problem, KNOWN_GPUS[gpu])
