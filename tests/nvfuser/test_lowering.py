@@ -124,7 +124,7 @@ def test_memory_clobbers(instruction):
     assert statements and all(found.endswith(': "memory");\n') for found in statements)
 
 
-def test_shared_fence():
+def test_the_fence_covers_only_shared_memory():
     text = tile_source(plan_of(*summed(2, 1), **SETTINGS["TTT"]).kernel).text
     assert re.findall(r"fence\.proxy\.async[^;]*", text) == ["fence.proxy.async.shared::cta"]
 
@@ -157,7 +157,6 @@ def test_float_clamp_and_packed_conversion():
         ("shared_barrier", lambda kernel: edits.shared_barrier(edits.ARENA + "}\n", kernel, {"T1": 0})),
         ("barrier_runtime", lambda kernel: edits.barrier_runtime("")),
         ("memory_clobbers", lambda kernel: edits.memory_clobbers("", "")),
-        ("shared_fence", lambda kernel: edits.shared_fence("fenceAsyncProxy();")),
         ("cache_policy", lambda kernel: edits.cache_policy("", "evict_last", "normal")),
         ("float_clamp", lambda kernel: edits.float_clamp("")),
         ("packed_conversion", lambda kernel: edits.packed_conversion("", "__float2e4m3(*reinterpret_cast<Array")),

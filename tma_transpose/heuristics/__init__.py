@@ -7,14 +7,19 @@ from dataclasses import replace
 
 from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.heuristics.blocks import choose_blocks
-from tma_transpose.heuristics.candidates import by_price, completions, legal_plans, methods_for, refuse_tiny_matrices
+from tma_transpose.heuristics.candidates import (
+    cheapest,
+    completions,
+    legal_plans,
+    methods_for,
+    plans_of,
+    refuse_tiny_matrices,
+)
 from tma_transpose.heuristics.changing import shared_plan
 from tma_transpose.heuristics.sides import choose_sides, is_output_smem_transpose
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import Gpu
-from tma_transpose.planning.layout import laid_out
 from tma_transpose.planning.params import Method, TransposeParams
-from tma_transpose.planning.plan import Plan
 
 __all__ = ["choose_params", "is_output_smem_transpose"]
 
@@ -41,31 +46,22 @@ def choose_params(problem: Problem, gpu: Gpu, given: TransposeParams | None = No
         return choose_blocks(problem, params)
     if params.method == "blocks":
         raise InvalidParams("method='blocks' is the kernel of `quantize`, and nothing is quantized. Drop it.")
-    if params.given():
-        return _completed(problem, gpu, params)
-    own = _own_choice(problem, gpu, _methods(problem, gpu, params))
-    return (own if problem.changing_axis is None else shared_plan(problem, own)).params
+    methods = _methods(problem, gpu, params)
+    if params.given() or not (plans := plans_of(problem, gpu, methods)):
+        return _completed(problem, gpu, params, methods)
+    return (cheapest(plans) if problem.changing_axis is None else shared_plan(problem, plans)).params
 
 
-def _own_choice(problem: Problem, gpu: Gpu, methods: list[Method]) -> Plan:
-    listed = [one for method in methods for one in completions(problem, gpu, TransposeParams(method=method))]
-    return _cheapest(problem, gpu, listed) or laid_out(problem, listed[0], gpu)
-
-
-def _cheapest(problem: Problem, gpu: Gpu, listed: list[TransposeParams]) -> Plan | None:
-    return next((plan for _, plan in by_price(legal_plans(problem, gpu, listed))), None)
-
-
-def _completed(problem: Problem, gpu: Gpu, params: TransposeParams) -> TransposeParams:
+def _completed(problem: Problem, gpu: Gpu, params: TransposeParams, methods: list[Method]) -> TransposeParams:
     """In the heuristic's own method where that is legal, so that a sweep stays within one. Else a plan says why not."""
-    methods, illegal = _methods(problem, gpu, params), []
-    if len(methods) > 1:
-        own = _own_choice(problem, gpu, methods).params.method
-        methods.sort(key=lambda method: method != own)
+    if len(methods) > 1 and (plans := plans_of(problem, gpu, methods)):
+        own = cheapest(plans).params.method
+        methods = sorted(methods, key=lambda method: method != own)
+    illegal = []
     for method in methods:
         _refuse_idle_fields(with_method := replace(params, method=method))
-        if plan := _cheapest(problem, gpu, listed := completions(problem, gpu, with_method)):
-            return plan.params
+        if plans := legal_plans(problem, gpu, listed := completions(problem, gpu, with_method)):
+            return cheapest(plans).params
         illegal += listed
     return illegal[0]
 

@@ -89,9 +89,10 @@ def legal_plans(problem: Problem, gpu: Gpu, candidates: Iterable[TransposeParams
     return plans
 
 
-def plans_of(problem: Problem, gpu: Gpu) -> list[Plan]:
-    """Of every method."""
-    listed = (completions(problem, gpu, TransposeParams(method=method)) for method in methods_for(problem, gpu))
+def plans_of(problem: Problem, gpu: Gpu, methods: list[Method] | None = None) -> list[Plan]:
+    """By default of every method that applies."""
+    methods = methods or methods_for(problem, gpu)
+    listed = (completions(problem, gpu, TransposeParams(method=method)) for method in methods)
     return legal_plans(problem, gpu, chain.from_iterable(listed))
 
 
@@ -120,3 +121,7 @@ def by_price(plans: list[Plan]) -> Iterator[tuple[float, Plan]]:
             yield least, plans[place]
         else:
             heappush(queue, entry(place, True))
+
+
+def cheapest(plans: list[Plan]) -> Plan:
+    return next(by_price(plans))[1]

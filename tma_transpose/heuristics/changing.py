@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tma_transpose.heuristics.candidates import by_price, legal_plans, plans_of, price
+from tma_transpose.heuristics.candidates import by_price, cheapest, legal_plans, plans_of, price
 from tma_transpose.heuristics.memory import is_small
 from tma_transpose.heuristics.pace import Pace
 from tma_transpose.ir.integers import floor_power_of_two
@@ -17,27 +17,26 @@ SHARES_OF_L2 = {True: 1 / 2, False: 4}  # the typical problem's bytes at most, f
 MIN_TYPICAL_LENGTH = 4 * LINE_BYTES  # a tile would take a shorter axis whole
 
 
-def shared_plan(problem: Problem, own: Plan) -> Plan:
+def shared_plan(problem: Problem, plans: list[Plan]) -> Plan:
     """Some method's best at a typical length, if this length gets the very same kernel from it and loses little.
 
-    Otherwise its own best, of those that are not compiled for this length alone.
+    Otherwise the best of its own `plans` that are not compiled for this length alone.
     """
-    tried = set()
+    own, tried = cheapest(plans), set()
     for _, typical in by_price(plans_of(_at_typical_length(problem, own), own.gpu)):
         if typical.params.method not in tried:
             tried.add(typical.params.method)
             for plan in legal_plans(problem, own.gpu, [typical.params]):
                 if plan.kernel == typical.kernel and (price(plan) - price(own)) * Pace(own).seconds <= SHARING_SECONDS:
                     return plan
-    general = [plan for plan in plans_of(problem, own.gpu) if not _holds_the_length(plan)]
-    return next((plan for _, plan in by_price(general)), own)
+    general = [plan for plan in plans if not _holds_the_length(plan)]
+    return cheapest(general) if general else own
 
 
 def _holds_the_length(plan: Plan) -> bool:
     axis = plan.problem.changing_axis
-    return (
-        axis is not None and isinstance(plan.kernel, RunKernel) and plan.kernel.tile[axis] == plan.problem.sizes[axis]
-    )
+    assert axis is not None
+    return isinstance(plan.kernel, RunKernel) and plan.kernel.tile[axis] == plan.problem.sizes[axis]
 
 
 def _at_typical_length(problem: Problem, own: Plan) -> Problem:

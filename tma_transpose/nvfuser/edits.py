@@ -135,19 +135,16 @@ def barrier_runtime(prelude: str) -> str:
 
 
 def memory_clobbers(prelude: str, code: str) -> tuple[str, str]:
-    """nvFuser's wait and fence do not tell the compiler that memory changes, so a tile's accesses may pass them."""
-    wait, fence = '::"r"(smem_barrier_ptr),\n      "r"(parity)', '"fence.proxy.async;\\n"'
+    """nvFuser's wait and fence do not tell the compiler that memory changes, so a tile's accesses may pass them.
+
+    Its fence also covers global memory, which costs a barrier across the GPU. TMA reads only the tile.
+    """
+    wait = '::"r"(smem_barrier_ptr),\n      "r"(parity)'
     prelude = _replace("memory_clobbers", prelude, f"{wait});\n#else", f'{wait} : "memory");\n#else')
     if "fenceAsyncProxy" in code:
-        code = _replace("memory_clobbers", code, f"{fence});", f'{fence} ::: "memory");')
+        fence = '"fence.proxy.async.shared::cta;\\n" ::: "memory");'
+        code = _replace("memory_clobbers", code, '"fence.proxy.async;\\n");', fence)
     return prelude, code
-
-
-def shared_fence(code: str) -> str:
-    """nvFuser's fence covers global memory too, which costs a barrier across the GPU. TMA reads only the tile."""
-    if "fenceAsyncProxy" not in code:
-        return code
-    return _replace("shared_fence", code, "fence.proxy.async;", "fence.proxy.async.shared::cta;")
 
 
 def cache_policy(prelude: str, loads: str, stores: str) -> str:

@@ -32,7 +32,6 @@ def tile_source(kernel: TileKernel) -> Source:
         prelude = edits.cache_policy(edits.barrier_runtime(prelude), kernel.cache_policy, kernel.store_cache_policy)
         code = edits.shared_barrier(edits.planned_arena(code, kernel, buffers), kernel, buffers)
         prelude, code = edits.memory_clobbers(prelude, code)
-        code = edits.shared_fence(code)
     if edits.reads_before_wait(code):
         raise ValidationError("the kernel reads a tile before it waits for the load")
 

@@ -185,13 +185,11 @@ class FusedFunction(torch.autograd.Function):
 
 
 def _backward(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
-    if torch.get_default_dtype() != ctx.function.default_dtype:
-        with default_dtype_as(ctx.function.default_dtype):  # the forward pass's constants are made again
-            return _backward(ctx, incoming)
     given = [x for x in incoming if x is not None]
-    if torch.is_grad_enabled() or not all(type(x) in PLAIN_TYPES and has_memory(x) for x in given):
-        return None, *ctx.function.eager_gradients(ctx.saved_tensors, incoming, torch.is_grad_enabled())
+    with default_dtype_as(ctx.function.default_dtype):  # the forward pass's constants are made again
+        if torch.is_grad_enabled() or not all(type(x) in PLAIN_TYPES and has_memory(x) for x in given):
+            return None, *ctx.function.eager_gradients(ctx.saved_tensors, incoming, torch.is_grad_enabled())
+        found = zip(ctx.function.gradients(ctx.saved_tensors, incoming), ctx.are_leaves, strict=True)
     # An incoming view that is passed on to a leaf would become its `.grad`, on memory that others still use.
     views = {id(x) for x in given if base_of(x) is not x}
-    found = zip(ctx.function.gradients(ctx.saved_tensors, incoming), ctx.are_leaves, strict=True)
     return None, *(x.clone() if is_leaf and id(x) in views else x for x, is_leaf in found)

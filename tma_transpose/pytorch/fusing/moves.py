@@ -33,23 +33,26 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = [x for x in tensors if x.shape != (0,)] or tensors[:1]  # such a tensor goes with any shape
     shape = list(parts[0].shape)
     shape[dim] = sum(x.shape[dim] for x in parts)
-    new, start = _new(layout_of(torch.cat, shape, list(tensors), dim), parts[0].device), 0
-    for x in parts:
-        _copy_exactly(new.narrow(dim, start, x.shape[dim]), x)
-        start += x.shape[dim]
-    return new
+    return _joined(parts, dim, layout_of(torch.cat, shape, list(tensors), dim))
 
 
 def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """Eager does not lay it out as the `cat` of its unsqueezed parts."""
-    joined = _cat([x.unsqueeze(dim) for x in tensors], dim)
-    return _new(layout_of(torch.stack, joined.shape, list(tensors), dim), joined.device).copy_(joined)
+    parts = [x.unsqueeze(dim) for x in tensors]
+    shape = list(parts[0].shape)
+    shape[dim] = len(parts)
+    return _joined(parts, dim, layout_of(torch.stack, shape, list(tensors), dim))
 
 
-def _copy_exactly(target: Tensor, x: Tensor) -> None:
-    if (target.shape, target.device) != (x.shape, x.device):
-        raise RuntimeError("the tensors to join differ in their other sizes, or in their devices")
-    target.copy_(x)
+def _joined(parts: Sequence[Tensor], dim: int, layout: Tensor) -> Tensor:
+    new, start = _new(layout, parts[0].device), 0
+    for x in parts:
+        target = new.narrow(dim, start, x.shape[dim])
+        if (target.shape, target.device) != (x.shape, x.device):
+            raise RuntimeError("the tensors to join differ in their other sizes, or in their devices")
+        target.copy_(x)
+        start += x.shape[dim]
+    return new
 
 
 def _pad(x: Tensor, pads: Sequence[int], value: Any = 0) -> Tensor:
