@@ -27,12 +27,12 @@ static void arriveAt(char*) { mbarrier::arriveExpectTX(0, 0); }
 static void arriveExpecting(char*, unsigned bytes) { mbarrier::arriveExpectTX(0, bytes); }
 static void waitAt(char*) { mbarrier::waitParity(0, 0); }
 
-static void copyVector(char* to, const char* from) { loads[load_count++] = {nullptr, {}, from, toSmem(to), 16, threadIdx.x}; }
+template <bool> void copyVector(char* to, const char* from) { loads[load_count++] = {nullptr, {}, from, toSmem(to), 16, threadIdx.x}; }
 static void waitForVectors() {
   while (load_count && loads[load_count - 1].thread == threadIdx.x) land(loads[--load_count]);
 }
 static void copyBulk(char* to, const char* from, unsigned bytes, char*) {
-  loads[load_count++] = {nullptr, {}, from, toSmem(to), bytes}, bytes_left += bytes;
+  loads[load_count++] = {nullptr, {}, from, toSmem(to), bytes, ~0u}, bytes_left += bytes;
 }
 template <int kAxes> void loadBox(char* box, const TensorMap* map, const int* at, char*) { issueLoad(map, at, kAxes, toSmem(box)); }
 template <int kAxes> void storeBox(const char* box, const TensorMap* map, const int* at) { issueStore(map, at, kAxes, toSmem(box)); }

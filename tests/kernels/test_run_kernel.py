@@ -1,5 +1,7 @@
 """The run kernel: its gather, where a vector crosses the end of an axis or a skew, and its programs."""
 
+import re
+
 import pytest
 import torch
 from cases import Copy, Fusion, Layout, check_case
@@ -7,6 +9,8 @@ from support import FP8, T, assert_identical, meta, plan_of, random_bits
 
 import tma_transpose as tt
 from tma_transpose.ir.problem import dense_strides
+from tma_transpose.kernels import render
+from tma_transpose.runtime.nvrtc import compile_source
 
 # The output's shape, its offset and the wanted run, in elements; then the jump steps that bytes get.
 GATHERS = {
@@ -61,6 +65,13 @@ def test_it_carries_a_program(kind, bulk, device):
     params = {"method": "runs", "tile_size1": 32, "tile_size2": 32, "use_tma_load": bulk}
     plan = check_case(Fusion(inputs, steps, stored, params, False), device)
     assert plan.params.method == "runs" and ("halo" not in kind or all(plan.kernel.halo))
+
+
+@pytest.mark.parametrize("bulk", [False, True])
+def test_a_bias_passes_l1_and_what_is_read_once_does_not(bulk):
+    plan = plan_of(torch.add, [meta(4096, 1025), meta(1025)], method="runs", use_tma_load=bulk)
+    ptx = compile_source(render(plan.kernel, plan.gpu).text, plan.gpu.capability).ptx
+    assert set(re.findall(r"cp\.async\.(ca|cg|bulk)\.", ptx)) == {"ca", "bulk" if bulk else "cg"}
 
 
 def test_a_result_in_place_does_not_race_with_a_neighbours_halo(device, launches):

@@ -86,8 +86,10 @@ __device__ inline void waitAt(char* barrier) {
 // Asynchronous copies
 
 // It takes no L2 policy: with one, CUDA 13.0's assembler emits an instruction that an H100 rejects as illegal.
-__device__ inline void copyVector(char* to, const char* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(sharedAddress(to)), "l"(from) : "memory");
+template <bool kKeptInL1> __device__ inline void copyVector(char* to, const char* from) {
+  unsigned address = sharedAddress(to);
+  if (kKeptInL1) asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+  else asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
 }
 
 __device__ inline void waitForVectors() { asm volatile("cp.async.wait_all;" ::: "memory"); }

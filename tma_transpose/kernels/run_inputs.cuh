@@ -51,6 +51,7 @@ struct Run {
 
 template <class Load> struct Input {
   using Type = typename Load::Type;
+  static constexpr bool kByVectors = Load::kAxes > 0 && (!kBulk || Load::kIsRepeated);
   const Strided& tensor;
   const Type* corner;
   Type only;  // of an input with no axes
@@ -101,14 +102,18 @@ template <class Load> struct Input {
     }
   }
 
-  __device__ void load(const Tile& tile) const {
-    if constexpr (Load::kAxes > 0 && kBulk) {
+  __device__ void loadRuns(const Tile& tile) const {
+    if constexpr (Load::kAxes > 0 && !kByVectors) {
       for (unsigned index = threadIdx.x; index < Load::kRuns; index += kThreads) {
         Run run = findRun(tile, index);
         clip(tile, run);
         if (run.bytes) copyBulk(tile.shared + run.to, run.from, run.bytes, tile.shared + kBarrierOffset);
       }
-    } else if constexpr (Load::kAxes > 0) {
+    }
+  }
+
+  __device__ void loadVectors(const Tile& tile) const {
+    if constexpr (kByVectors) {
       constexpr unsigned count = Load::kRuns * Load::kVectors;
       FOR_RANGE(step, 0, int((count + kThreads - 1) / kThreads)) {
         unsigned item = step * kThreads + threadIdx.x;
@@ -116,7 +121,7 @@ template <class Load> struct Input {
         int at = item % Load::kVectors * 16;
         Run piece{run.from + at, run.to + at, item < count && at < run.bytes ? 16 : 0};
         clip(tile, piece);
-        if (piece.bytes) copyVector(tile.shared + piece.to, piece.from);
+        if (piece.bytes) copyVector<Load::kIsRepeated>(tile.shared + piece.to, piece.from);
       }
     }
   }

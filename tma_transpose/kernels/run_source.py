@@ -64,6 +64,7 @@ def _loads(kernel: RunKernel, offsets: dict[int | None, int]) -> Iterator[str]:
             "SkewAxis": load.skew_axis,
             "SkewPeriod": load.skew_period,
             "RaggedEnd": load.ragged_end,
+            "IsRepeated": load.is_repeated,
             "SharedOffset": offsets.get(place, 0),
         }
         lists = {"axis": load.order or (0,), "extent": load.extents, "stride": load.shared_strides}

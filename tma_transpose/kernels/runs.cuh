@@ -3,21 +3,22 @@
 #include <run_inputs.cuh>
 
 template <class... Inputs> __device__ inline void loadTile(const Tile& tile, const Inputs&... inputs) {
+  char* barrier = tile.shared + kBarrierOffset;
   if constexpr (kBulk) {
     constexpr int issuers = kMostRuns < kThreads ? kMostRuns : kThreads;
-    char* barrier = tile.shared + kBarrierOffset;
     if (threadIdx.x == 0) initBarrier(barrier, issuers);
     __syncthreads();
     if (threadIdx.x < issuers) {
-      (inputs.load(tile), ...);
+      (inputs.loadRuns(tile), ...);
       arriveAt(barrier);
     }
-    waitAt(barrier);
-  } else {
-    (inputs.load(tile), ...);
+  }
+  if constexpr ((Inputs::kByVectors || ...)) {
+    (inputs.loadVectors(tile), ...);
     waitForVectors();
     __syncthreads();
   }
+  if constexpr (kBulk) waitAt(barrier);
 }
 
 template <class T, int kCount> struct Items { T items[kCount]; };

@@ -35,6 +35,8 @@ class Load:
     skew_axis: int = -1
     skew_period: int = 1
     ragged_end: bool = False  # it may end off a 16-byte bound
+    # Many blocks read it at once, as a bias. Unless it passes L1 they queue at its lines, down to 20% of copy speed.
+    is_repeated: bool = False
 
     @property
     def itemsize(self) -> int:
@@ -153,13 +155,14 @@ class RunKernel:
                 yield SharedAccess(load.name, False, width, by_lane.reshape(-1, WARP))
 
     def describe_moves(self) -> list[str]:
-        how = "linear bulk copies" if self.bulk else "16-byte asynchronous copies"
-        loads = [
-            f"{load.runs} runs of up to {load.vectors * VECTOR_BYTES} bytes by {how}"
-            if load.order
-            else "one plain load"
-            for load in self.loads
-        ]
+        loads = map(self._describe, self.loads)
         shifts = (f", each shifted to a {store.granule}-byte bound" * bool(store.granule) for store in self.stores)
         pairs = zip(self.stores, shifts, strict=True)
         return [*loads, *(f"{self.runs_of(s)} runs of {s.vectors} 16-byte stores{shift}" for s, shift in pairs)]
+
+    def _describe(self, load: Load) -> str:
+        if not load.order:
+            return "one plain load"
+        by_vectors = "16-byte asynchronous copies" + ", kept in L1" * load.is_repeated
+        how = "linear bulk copies" if self.bulk and not load.is_repeated else by_vectors
+        return f"{load.runs} runs of up to {load.vectors * VECTOR_BYTES} bytes by {how}"

@@ -180,9 +180,12 @@ def _load(
                 is_aligned &= all(operand.strides[a] * itemsize % VECTOR_BYTES == 0 for a in order[rank:])
     vectors = ceil_div(rows * strides[order[rank - 1]] + (0 if is_aligned else VECTOR_BYTES - itemsize), VECTOR_BYTES)
     is_ragged = gcd(operand.alignment, problem.span_of(operand) * itemsize) < VECTOR_BYTES
-    return Load(
-        operand.name, operand.dtype, order, extents, tuple(strides), rank, rows, vectors, skew_axis, period, is_ragged
+    layout = order, extents, tuple(strides), rank, rows, vectors, skew_axis, period
+    # The L2 serves a single sector to any number of blocks in time.
+    is_repeated = (
+        not operand.is_tiled and operand is not leaders(problem)[0] and prod(extents) * itemsize > SECTOR_BYTES
     )
+    return Load(operand.name, operand.dtype, *layout, is_ragged, is_repeated)
 
 
 def _alignment(problem: Problem, operand: Operand, load: Load, store: Store) -> int:
