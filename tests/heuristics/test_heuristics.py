@@ -235,6 +235,12 @@ def test_a_dear_operation_gets_a_smaller_tile():
     assert prod(dear.kernel.tile) < prod(cheap.kernel.tile)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(4096, 2), (4097, 1)])
+def test_a_thread_that_follows_stages_takes_two_rows_where_they_pair_up(rows, width):
+    plan = plan_of(lambda x: torch.constant_pad_nd(x, (0, 48)), [meta(rows, 80, dtype=torch.half)])
+    assert (plan.kernel.width, plan.kernel.threads) == (width, 128)
+
+
 def test_an_older_gpu_is_refused():
     with pytest.raises(tt.Unsupported, match=r"A100 has compute capability 8\.0"):
         plan_of(*summed(1, 1), Gpu("A100", (8, 0), 108, 2e12, 40 * 2**20))

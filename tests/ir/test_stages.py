@@ -66,3 +66,9 @@ def test_a_run_lies_inside_whole_and_aligned_or_not_at_all():
                     assert run == [run[0] + step * n for n in range(4)] and np.gcd(min(run), unit) == unit
             steps.add(step)
     assert {1, -1, 2} <= steps
+
+
+def test_rows_that_lie_before_an_inner_part_are_outside():
+    second_halves = writing((6, 8), (16, 1), 8)
+    assert joined([reading((6, 8), (16, 1)), second_halves]) is None
+    assert joined([reading((6, 8), (16, 1), 8), second_halves]) == (reading((48,), (1,)),)

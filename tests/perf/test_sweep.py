@@ -84,6 +84,23 @@ def test_tune_returns_parameters_to_paste(launches):
     assert torch.equal(tt.fuse(T, pasted, strict=True)(x), x.T) and launches[-1].params == pasted
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: T(torch.constant_pad_nd(x, (0, 0, 0, 8))), lambda x: T(torch.cat([x, -x]))],
+    ids=["pad", "cat"],
+)
+def test_tune_takes_masks_and_pieces(function, launches):
+    x = torch.randn(1024, 1024, device="cuda")
+    params = tt.tune(function, [x])
+    assert torch.equal(tt.fuse(function, params, strict=True)(x), function(x)) and launches[-1].params == params
+
+
+def test_tune_names_the_device_of_a_padded_tensor():
+    with pytest.raises(tt.Unsupported, match="its tensors are on cpu"):
+        tt.tune(lambda x: T(torch.constant_pad_nd(x, (0, 0, 0, 8))), [torch.zeros(64, 64)])
+
+
 def test_tune_needs_a_gpu():
     with pytest.raises(tt.Unsupported, match="not on an NVIDIA GPU"):
         tt.tune(lambda x: x.T.contiguous(), [torch.zeros(64, 64)])

@@ -219,6 +219,8 @@ FUSED = {
     "head split": lambda x: x.view(len(x), 4, -1).transpose(0, 1).contiguous(),
     "slices": lambda x: T(x[8:] - x[:-8]),
     "pad and join": lambda x: T(torch.cat([F.pad(x, (0, 0, 8, 8), value=3), -x[:-16]], 0)),
+    "equal parts": lambda x: torch.cat([-x[:, 48:], x[:, :48]], 1) * x,
+    "equal parts along the length": lambda x: T(torch.cat([x, -x])),
     "NaN as a number": lambda x: T(F.pad(x, (8, 8), value=float("nan")).nan_to_num(2.0)),
     "flip": lambda x: T(x.flip(0)),
     "constant": lambda x: T(x * (torch.arange(len(x), device=x.device) % 3)[:, None]),

@@ -8,7 +8,7 @@ from itertools import product
 from math import prod
 
 from tma_transpose.heuristics.memory import MAX_CHEAP_COST, is_small, load_policy, resident_blocks
-from tma_transpose.ir.integers import ceil_power_of_two, floor_power_of_two, round_up
+from tma_transpose.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two, round_up
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.ir.symbols import gcd
 from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP, Gpu
@@ -23,7 +23,7 @@ MAX_INPUT_BYTES = 32 * 1024  # for one block, shared among the inputs, so that f
 MAX_PLAIN_SIDE = 4096  # with no box to limit it, a single axis can fill a tile
 THREADS = 256  # 128 are as fast on copies, and slower with arithmetic; 512 gain nothing
 SMALL_THREADS = 128  # 16 blocks then fit on an SM, which takes a small tensor in one wave
-STREAMED_VECTORS = 2  # of each tensor for each thread, where nothing is transposed
+STREAMED_VECTORS = 2  # that a thread stores, where nothing is transposed. With SMALL_THREADS it gains 1 to 3 points.
 SWIZZLE_ROWS = 8  # after which its pattern repeats
 STREAMING_LANES = 16  # along the free side. They read 16 bytes each, which gains 1 to 2 points on a large tensor.
 
@@ -93,7 +93,8 @@ def _fit_at_once(problem: Problem, gpu: Gpu, staged: list[Operand]) -> bool:
 def _wanted_tiles(problem: Problem, operands: Operands) -> list[tuple[int, int]]:
     """Elements along the free side and along the swizzled side."""
     if not is_transpose(problem):
-        return [(THREADS * STREAMED_VECTORS * VECTOR_BYTES // operands.widest_free, 1)]
+        vectors = ceil_div(STREAMED_VECTORS, len(problem.outputs))
+        return [(SMALL_THREADS * vectors * VECTOR_BYTES // operands.widest_free, 1)]
     widest, narrowest = operands.widest_free, operands.narrowest_crossing
     if not (operands.staged or operands.fit_at_once):
         # With no box, long loads matter most, and more sub-tiles for a thread take more registers: 2 to 6 points.
@@ -138,7 +139,10 @@ def _special_sub_tile(
     if params.given().keys() & {"elements_per_chunk", "sub_tile_width", "chunks_per_thread"}:
         return params
     if not is_transpose(problem):
-        return params.filled(sub_tile_width=1)
+        # Stages leave an SM little time, and two rows share most of their indices: 10 points on an H200.
+        has_room = tile1 * operands.widest_free >= LINE_BYTES and tile2 >= SWIZZLE_ROWS
+        is_paired = has_room and any(operand.stages for operand in problem.inputs)
+        return params.filled(sub_tile_width=gcd(problem.sizes[-2], 2) if is_paired else 1)
     if _streams(problem, params, operands, tile1, tile2):
         params = params.filled(lanes_along_free_side=STREAMING_LANES)
     # A full tensor map has no axis left to interleave rows, so lanes take neighbouring ones. Plain accesses of a single
@@ -169,7 +173,7 @@ def _deal_to_threads(
     width = gcd(problem.sizes[-2], max(access // operands.narrowest_crossing, 1), max(tile2 * lanes // WARP, 1))
     width = params.sub_tile_width or width
     warps = max(tile1 * tile2 // (chunk * width * WARP), 1)
-    threads = SMALL_THREADS if operands.staged and operands.fit_at_once else THREADS
+    threads = SMALL_THREADS if (operands.staged and operands.fit_at_once) or not is_transpose(problem) else THREADS
     return params.filled(
         tile_size1=tile1,
         tile_size2=tile2,

@@ -129,6 +129,10 @@ class Expressions:
         finer = (steps_of(chain) for chain in chains if len(chain) > 1)
         return [views.walk_along(digits) for digits in (*(chain[0].digits for chain in chains), *finer)]
 
+    def masks(self, value: Value) -> list[Chain]:
+        loads = (node for number in self._beneath(value.node) if (node := self._nodes[number]).chain)
+        return [load.chain for load in loads if load.step.detail == NO_TENSOR]
+
     def problem(self, outputs: Sequence[tuple[Value, TensorInfo]], measured: Sequence[Value] = ()) -> Problem:
         """After the outputs comes an amax for each value of `measured`."""
         stored = len(outputs)

@@ -102,7 +102,7 @@ def run_step(chain: Chain, others: Sequence[tuple[int, int]], step: int, length:
 
 def _through(first: Stage, second: Stage) -> tuple[Stage | None, bool]:
     """Both as one, and whether that is exact: no digit of `second` wraps, or passes its size, along one of `first`."""
-    rest, start, is_exact = first.start - second.origin, second.start, True
+    rest, start, never_wraps, is_inside = first.start - second.origin, second.start, True, True
     parts = [(digit, 0) for digit in first.digits]  # what is left of each, and its stride so far
     for size, weight, stride in second.digits:
         parts = [piece for part in parts for piece in _cut(*part, weight)]
@@ -115,12 +115,12 @@ def _through(first: Stage, second: Stage) -> tuple[Stage | None, bool]:
         start += lead * stride
         left = _reach(rest, ((digit.size, digit.stride) for digit, _ in parts))
         taken = _reach(lead, zip((digit.size for digit, _ in parts), shares, strict=True))
-        is_exact &= left.start >= 0 and left.stop <= weight
-        if is_exact and second.is_partial and (taken.stop <= 0 or taken.start >= size):
+        never_wraps &= left.start >= 0 and left.stop <= weight
+        if never_wraps and second.is_partial and (taken.stop <= 0 or taken.start >= size):
             return None, True
-        is_exact &= taken.start >= 0 and taken.stop <= size
+        is_inside &= taken.start >= 0 and taken.stop <= size
     digits = tuple(Digit(digit.size, digit.weight, found) for digit, found in parts)
-    return replace(first, digits=digits, start=start), is_exact
+    return replace(first, digits=digits, start=start), never_wraps and is_inside
 
 
 def _cut(digit: Digit, found: int, weight: int) -> Iterator[tuple[Digit, int]]:

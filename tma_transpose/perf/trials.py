@@ -33,11 +33,17 @@ def compile_plans(plans: Iterable[Plan], renderer: Renderer = OWN_RENDERER) -> l
         pool.shutdown(cancel_futures=True)
 
 
+def device_of(arguments: Sequence[Any]) -> torch.device:
+    """A tensor on the CPU may be a scalar beside them."""
+    devices = [x.device for x in arguments if isinstance(x, Tensor)]
+    return max(devices, key=lambda device: device.type != "cpu", default=torch.device("cpu"))
+
+
 class Trials:
     """Works on copies, so the caller's tensors are never written.
 
     With `consumer`, a kernel that reads each output follows every launch, and is timed with it. The copy moves
-    `moved_bytes`, by default the problem's, which count each part of a join as large as the whole.
+    `moved_bytes`, by default the problem's, which count each move of a tensor as large as the result.
     """
 
     def __init__(
@@ -50,11 +56,11 @@ class Trials:
     ) -> None:
         problem, self._renderer = analysis.problem, renderer
         moved_bytes = moved_bytes or problem.moved_bytes
-        self._sources = [operand.position for operand in problem.inputs]
-        self._device, self._consumer = arguments[self._sources[0]].device, consumer
+        self._operands, sources = problem.operands, [operand.position for operand in problem.inputs]
+        self._device, self._consumer = device_of(arguments), consumer
         self._sets = []
         for _ in range(set_count(moved_bytes)):
-            inputs = [_copied(x) if place in self._sources else x for place, x in enumerate(arguments)]
+            inputs = [_copied(x) if place in sources else x for place, x in enumerate(arguments)]
             outputs = [
                 torch.empty_strided(t.sizes, t.strides, dtype=getattr(torch, t.dtype), device=self._device)
                 for t in (result.tensor for result in analysis.results)
@@ -85,7 +91,10 @@ class Trials:
     def _launch(
         self, launcher: Callable[..., None], inputs: Sequence[Any], outputs: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        launcher([x.data_ptr() for x in (*(inputs[place] for place in self._sources), *outputs)], inputs)
+        tensors = (
+            None if o.role == "mask" else (outputs if o.is_output else inputs)[o.position] for o in self._operands
+        )
+        launcher([0 if x is None else x.data_ptr() for x in tensors], inputs)
         if self._consumer:
             for output in outputs:
                 _memory(output, torch.int32).neg()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.perf.trials import Trials, compile_plans
+from tma_transpose.perf.trials import Trials, compile_plans, device_of
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.params import CHOICES, TransposeParams
 from tma_transpose.planning.plan import Plan
@@ -29,7 +29,7 @@ def tune(fd_or_fn: Any, inputs: Sequence[Any]) -> TransposeParams:
     True
     """
     analysis, arguments = analyze_target(fd_or_fn, inputs)
-    device = arguments[analysis.problem.inputs[0].position].device
+    device = device_of(arguments)
     gpu, renderer = launch.gpu_of(device), renderer_of(fd_or_fn)
     settings: dict[str, Any] = {}
     best = make_plan(analysis.problem, gpu)

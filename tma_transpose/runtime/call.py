@@ -38,6 +38,7 @@ class Call:
         self._results = analysis.results
         self.dtypes = [getattr(torch, result.tensor.dtype) for result in self._results]
         self._sources = [operand.position for operand in self.plan.problem.inputs]
+        self._stored = [operand.position for operand in self.plan.problem.outputs]
         self._has_targets = any(result.overwrites is not None or result.amax_dtype for result in self._results)
         self._order = [p for p in analysis.order or range(len(self._results)) if self._results[p].is_returned]
         self.layouts, self.geometries, self.in_step = self.measures_for(analysis, self.plan)
@@ -74,10 +75,8 @@ class Call:
         addresses = [0 if position == NO_TENSOR else inputs[position].data_ptr() for position in self._sources]
         if self._has_targets:
             return self._run_with_targets(inputs, addresses)
-        outputs = []
-        for place in range(len(self.layouts)):
-            outputs.append(output := self.new_result(place))
-            addresses.append(output.data_ptr())
+        outputs = [self.new_result(place) for place in range(len(self.layouts))]
+        addresses += [outputs[place].data_ptr() for place in self._stored]
         self.launch(addresses, inputs)
         return outputs[: len(self._order)]  # scratch comes last
 

@@ -16,6 +16,7 @@ from tma_transpose.ir.analysis import Analysis, Result, amax_result
 from tma_transpose.ir.dtypes import CARRIERS, DTYPES, widened
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.operations import result_dtype
+from tma_transpose.ir.pieces import problem_in_pieces
 from tma_transpose.ir.problem import MAX_OPERATIONS, Scalar, overlaps_itself
 from tma_transpose.ir.quantization import analyze_quantize
 from tma_transpose.ir.recipes import Recipe
@@ -66,7 +67,9 @@ class Translation:
             analysis = self._quantize(stores, *quantized[0].args)
         else:
             results += (amax_result(self._argument(amax.args[1])) for amax in amaxes)
-            analysis = Analysis(self._expressions.problem(stores, list(map(self._value, measured))), tuple(results))
+            problem = None if measured else problem_in_pieces(self._expressions, stores)
+            problem = problem or self._expressions.problem(stores, list(map(self._value, measured)))
+            analysis = Analysis(problem, tuple(results))
         self.analysis = replace(analysis, arguments=tuple(self._arguments))
 
     def _quantize(
