@@ -11,7 +11,7 @@ from tma_transpose.heuristics.run_amounts import run_amounts
 from tma_transpose.heuristics.runs import has_a_fitting_tile, run_candidates
 from tma_transpose.heuristics.sides import choose_sides, workable_modes
 from tma_transpose.heuristics.tile_amounts import tile_amounts
-from tma_transpose.heuristics.tiles import tile_candidates
+from tma_transpose.heuristics.tiles import stays_in_registers, tile_candidates
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Gpu
 from tma_transpose.planning.layout import laid_out
@@ -34,7 +34,7 @@ def methods_for(problem: Problem, gpu: Gpu) -> list[Method]:
     has_tma = is_transpose(problem) and bool(workable_modes(problem, gpu))
     is_all_tma = has_tma and not any(tma_obstacle(tiled, o, gpu) for o in tiled.operands if o.is_tiled)
     is_worth_runs = problem.moved_bytes >= RUNS_MIN_BYTES or _has_tiny_matrices(problem, gpu)
-    has_no_rival = (is_all_tma and _has_long_rows(problem)) or _streams_to_several(problem)
+    has_no_rival = (is_all_tma and _has_long_rows(problem)) or stays_in_registers(problem)
     applies: dict[Method, bool] = {
         "tma": has_tma,
         "registers": not is_all_tma,
@@ -56,18 +56,6 @@ def _has_long_rows(problem: Problem) -> bool:
         and all(stride == 1 or stride * operand.itemsize % SECTOR_BYTES == 0 for stride in operand.strides)
         for operand in problem.operands
         if operand.is_tiled
-    )
-
-
-def _streams_to_several(problem: Problem) -> bool:
-    """Outputs with no transpose, in whole vectors. A run kernel gathers anew for each, and loses up to 20 points."""
-    if is_transpose(problem) or len(problem.outputs) == 1:
-        return False
-    axis, tiled = problem.outputs[0].axes_inside_out[0], [operand for operand in problem.operands if operand.is_tiled]
-    chunk = VECTOR_BYTES // max(operand.itemsize for operand in tiled)
-    return problem.sizes[axis] % chunk == 0 and all(
-        operand.widest_vector(axis) >= chunk and problem.sizes[axis] * operand.itemsize >= 2 * SECTOR_BYTES
-        for operand in tiled
     )
 
 

@@ -11,7 +11,7 @@ from tma_transpose.heuristics.memory import MAX_CHEAP_COST, is_small, load_polic
 from tma_transpose.ir.integers import ceil_div, ceil_power_of_two, floor_power_of_two, round_up
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.ir.symbols import gcd
-from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP, Gpu
+from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.sides import is_crossing, is_transpose, map_axes, moves_by_tma
 from tma_transpose.planning.tensor_map import MAX_BOX, MAX_MAP_RANK
@@ -23,7 +23,7 @@ MAX_INPUT_BYTES = 32 * 1024  # for one block, shared among the inputs, so that f
 MAX_PLAIN_SIDE = 4096  # with no box to limit it, a single axis can fill a tile
 THREADS = 256  # 128 are as fast on copies, and slower with arithmetic; 512 gain nothing
 SMALL_THREADS = 128  # 16 blocks then fit on an SM, which takes a small tensor in one wave
-STREAMED_VECTORS = 2  # that a thread stores, where nothing is transposed. With SMALL_THREADS it gains 1 to 3 points.
+STREAMED_VECTORS = 2  # for each thread, where nothing is transposed
 SWIZZLE_ROWS = 8  # after which its pattern repeats
 STREAMING_LANES = 16  # along the free side. They read 16 bytes each, which gains 1 to 2 points on a large tensor.
 
@@ -55,6 +55,23 @@ class Operands:
 
     def element_bytes(self, *, is_output: bool) -> int:
         return sum(operand.itemsize for operand in self.whole if operand.is_output == is_output)
+
+
+def stays_in_registers(problem: Problem) -> bool:
+    """Whether it transposes nothing, and no run kernel competes. Small blocks then gain 1 to 3 points.
+
+    A run kernel follows no stages. It gathers anew for each output, which loses up to 12 points where all have whole
+    vectors in rows of more than two sectors.
+    """
+    if is_transpose(problem):
+        return False
+    axis, tiled = problem.outputs[0].axes_inside_out[0], [operand for operand in problem.operands if operand.is_tiled]
+    length, chunk = problem.sizes[axis], VECTOR_BYTES // max(operand.itemsize for operand in tiled)
+    return any(operand.stages for operand in problem.inputs) or (
+        len(problem.outputs) > 1
+        and length % chunk == 0
+        and all(o.widest_vector(axis) >= chunk and length * o.itemsize > 2 * SECTOR_BYTES for o in tiled)
+    )
 
 
 def tile_candidates(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[TransposeParams]:
@@ -93,8 +110,9 @@ def _fit_at_once(problem: Problem, gpu: Gpu, staged: list[Operand]) -> bool:
 def _wanted_tiles(problem: Problem, operands: Operands) -> list[tuple[int, int]]:
     """Elements along the free side and along the swizzled side."""
     if not is_transpose(problem):
-        vectors = ceil_div(STREAMED_VECTORS, len(problem.outputs))
-        return [(SMALL_THREADS * vectors * VECTOR_BYTES // operands.widest_free, 1)]
+        light = SMALL_THREADS * ceil_div(STREAMED_VECTORS, len(problem.outputs))
+        vectors = light if stays_in_registers(problem) else THREADS * STREAMED_VECTORS
+        return [(vectors * VECTOR_BYTES // operands.widest_free, 1)]
     widest, narrowest = operands.widest_free, operands.narrowest_crossing
     if not (operands.staged or operands.fit_at_once):
         # With no box, long loads matter most, and more sub-tiles for a thread take more registers: 2 to 6 points.
@@ -173,7 +191,7 @@ def _deal_to_threads(
     width = gcd(problem.sizes[-2], max(access // operands.narrowest_crossing, 1), max(tile2 * lanes // WARP, 1))
     width = params.sub_tile_width or width
     warps = max(tile1 * tile2 // (chunk * width * WARP), 1)
-    threads = SMALL_THREADS if (operands.staged and operands.fit_at_once) or not is_transpose(problem) else THREADS
+    threads = SMALL_THREADS if (operands.staged and operands.fit_at_once) or stays_in_registers(problem) else THREADS
     return params.filled(
         tile_size1=tile1,
         tile_size2=tile2,
