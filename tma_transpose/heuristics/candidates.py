@@ -60,10 +60,14 @@ def _has_long_rows(problem: Problem) -> bool:
 
 
 def refuse_tiny_matrices(problem: Problem, gpu: Gpu) -> None:
-    """Where there is no run kernel. Stock nvFuser asserts on an offset pointer, so those stay with us, however slow."""
+    """Where there is no run kernel. Stock nvFuser asserts on an offset pointer, so those stay with us, however slow.
+
+    So does a result in pieces, which is no slower than it would be beneath masks.
+    """
     rows, columns = along_output(problem).sizes[-2:]
     is_aligned = all(operand.alignment == VECTOR_BYTES for operand in problem.inputs)
-    if _has_tiny_matrices(problem, gpu) and problem.moved_bytes >= RUNS_MIN_BYTES and is_aligned:
+    is_whole = not any(operand.offset for operand in problem.outputs)
+    if _has_tiny_matrices(problem, gpu) and problem.moved_bytes >= RUNS_MIN_BYTES and is_aligned and is_whole:
         raise Unsupported(
             f"it is a batch of {rows} x {columns} matrices, too small to fill a block each. "
             "method='registers' runs it all the same."

@@ -61,15 +61,17 @@ def stays_in_registers(problem: Problem) -> bool:
     """Whether it transposes nothing, and no run kernel competes. Small blocks then gain 1 to 3 points.
 
     A run kernel follows no stages. It gathers anew for each output, which loses up to 12 points where all have whole
-    vectors in rows of more than two sectors.
+    vectors in rows of more than two sectors, and in matrices that fill a block.
     """
     if is_transpose(problem):
         return False
-    axis, tiled = problem.outputs[0].axes_inside_out[0], [operand for operand in problem.operands if operand.is_tiled]
+    axis, *outer = problem.outputs[0].axes_inside_out
+    tiled = [operand for operand in problem.operands if operand.is_tiled]
     length, chunk = problem.sizes[axis], VECTOR_BYTES // max(operand.itemsize for operand in tiled)
     return any(operand.stages for operand in problem.inputs) or (
         len(problem.outputs) > 1
         and length % chunk == 0
+        and length * prod(problem.sizes[other] for other in outer[:1]) >= SMALL_THREADS * chunk
         and all(o.widest_vector(axis) >= chunk and length * o.itemsize > 2 * SECTOR_BYTES for o in tiled)
     )
 

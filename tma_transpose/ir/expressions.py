@@ -21,7 +21,7 @@ from tma_transpose.ir.problem import (
     copy_problem,
     dense_strides,
 )
-from tma_transpose.ir.stages import Chain, Digit, Stage, joined, reading, steps_of
+from tma_transpose.ir.stages import Chain, Stage, joined, only_testing, reading, steps_of
 from tma_transpose.ir.symbols import gcd
 from tma_transpose.ir.views import Walk
 
@@ -104,8 +104,7 @@ class Expressions:
     def place(self, value: Value, stages: Sequence[Stage], around: Value) -> Value:
         """As `move`, with `around` for what lies outside. Both have one dtype."""
         *first, last = stages
-        nowhere = replace(last, digits=tuple(Digit(size, weight, 0) for size, weight, _ in last.digits), start=0)
-        mask = self._loaded(_Node(Step("load", "bool", (), NO_TENSOR), alignment=1), (*first, nowhere))
+        mask = self._loaded(_Node(Step("load", "bool", (), NO_TENSOR), alignment=1), (*first, only_testing(last)))
         sources = mask, self.move(value, stages, around.shape).node, around.node
         return Value(self._add(_Node(Step("where", self.dtype(value), sources))), around.shape)
 

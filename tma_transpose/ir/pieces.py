@@ -18,7 +18,7 @@ from tma_transpose.ir.symbols import gcd
 
 MIN_ROW_BYTES = 32  # a sector
 # A thread holds a vector of each operand, and each piece repeats the arithmetic after the join.
-MAX_OPERANDS, MAX_STEPS = 32, 512
+MOST_OPERANDS, MOST_STEPS = 32, 512
 
 Store = tuple[Value, TensorInfo]
 
@@ -30,7 +30,7 @@ def problem_in_pieces(expressions: Expressions, stores: Sequence[Store]) -> Prob
         return None
     with contextlib.suppress(Unsupported):  # the pieces may share no axes
         problem = expressions.problem([store for pieces in cut for store, _ in pieces])
-        is_modest = len(problem.operands) <= MAX_OPERANDS and len(problem.program.steps) <= MAX_STEPS
+        is_modest = len(problem.operands) <= MOST_OPERANDS and len(problem.program.steps) <= MOST_STEPS
         if is_modest and problem.inputs and all(operand.role == "values" for operand in problem.inputs):
             places = ((position, offset) for position, pieces in enumerate(cut) for _, offset in pieces)
             outputs = (replace(o, position=p, offset=at) for o, (p, at) in zip(problem.outputs, places, strict=True))
@@ -41,7 +41,7 @@ def problem_in_pieces(expressions: Expressions, stores: Sequence[Store]) -> Prob
 def _pieces(expressions: Expressions, value: Value, tensor: TensorInfo) -> list[tuple[Store, int]]:
     """Each with the bytes from its tensor's start."""
     masks, pieces, itemsize = expressions.masks(value), [], ITEMSIZES[tensor.dtype]
-    if not 0 < len(masks) < MAX_OPERANDS // 2 or not (cut := next(_cuts(masks[0], len(masks) + 1), None)):
+    if not 0 < len(masks) < MOST_OPERANDS // 2 or not (cut := next(_cuts(masks[0], len(masks) + 1), None)):
         return []
     length, count = cut
     shape = prod(value.shape) // (length * count), length

@@ -56,6 +56,11 @@ def writing(sizes: Sequence[int], strides: Sequence[int], start: int = 0) -> Sta
     return Stage(_merged(digits), origin=start, is_partial=True)
 
 
+def only_testing(stage: Stage) -> Stage:
+    """The same positions lie inside, and all lead to 0."""
+    return replace(stage, digits=_merged(Digit(size, weight, 0) for size, weight, _ in stage.digits), start=0)
+
+
 def joined(stages: Sequence[Stage]) -> Chain | None:
     """The same chain in fewer stages, or None where every position lies outside."""
     chain: Chain = ()

@@ -83,7 +83,8 @@ class Call:
     def _run_with_targets(self, inputs: Sequence[Any], addresses: list[int]) -> list[torch.Tensor]:
         """A target is an input that is overwritten, or an amax's cell.
 
-        An output that would overwrite what other blocks have yet to read goes through a scratch tensor.
+        An output that would overwrite what other blocks have yet to read goes through a scratch tensor. No result is
+        in pieces here, so each is one operand.
         """
         targets = [None if result.overwrites is None else inputs[result.overwrites] for result in self._results]
         written = [
