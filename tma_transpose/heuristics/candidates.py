@@ -62,7 +62,7 @@ def _has_long_rows(problem: Problem) -> bool:
 def refuse_tiny_matrices(problem: Problem, gpu: Gpu) -> None:
     """Where there is no run kernel. Stock nvFuser asserts on an offset pointer, so those stay with us, however slow.
 
-    So does a result in pieces, which is no slower than it would be beneath masks.
+    So does a result in pieces, as it would beneath its masks.
     """
     rows, columns = along_output(problem).sizes[-2:]
     is_aligned = all(operand.alignment == VECTOR_BYTES for operand in problem.inputs)
