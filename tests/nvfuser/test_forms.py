@@ -61,6 +61,11 @@ FORMS = {
         "tiles",
     ),
     "cat": (lambda x, y: P(ops.cat([x, y, x], 0)), lambda x, y: [T(torch.cat([x, y, x]))], "tiles"),
+    "cat with a part that only moves": (
+        lambda x, y: dense(ops.cat([swapped(ops.reshape(x, [96, 80])), y], 0)),
+        lambda x, y: [torch.cat([x.view(96, 80).T, y])],
+        "tiles",
+    ),
     "cat of slices": (
         lambda x, y: P(ops.add(rotated(x), y)),
         lambda x, y: [T(torch.cat([-x[:, 48:], x[:, :48]], 1) + y)],
@@ -270,3 +275,16 @@ def test_one_amax_may_be_two_outputs(device, flag, launches):
     x = torch.randn(80, 96, device=device)
     _, wide, narrow = flag(define(lambda x: [P(x), amax(x), ops.cast(amax(x), HALF)], x), x)
     assert (wide, narrow) == (x.abs().max(), x.abs().max().half()) and len(launches) == 1
+
+
+@pytest.mark.parametrize("is_overwritten", [False, True])
+def test_a_join_is_stored_in_pieces_unless_it_overwrites_an_input(is_overwritten, device):
+    x, y = (torch.randn(shape, device=device) for shape in ((48, 96), (96, 96)))
+    with nv.FusionDefinition() as fd:
+        a, b = (fd.define_tensor([-1, -1], True, FLOAT) for _ in range(2))
+        joined = fd.ops.permute(fd.ops.cat([a, fd.ops.neg(a)], 0), [1, 0])
+        result = fd.ops.add(b, joined)
+        fd.add_output(result, *[b] * is_overwritten)
+    expected, kernel = y + torch.cat([x, -x]).T, tt.schedule(fd, [x, y])
+    assert torch.equal([y, *kernel(x, y)][-1], expected)
+    assert len(kernel.plan.problem.outputs) == 2 - is_overwritten

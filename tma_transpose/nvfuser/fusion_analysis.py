@@ -1,11 +1,13 @@
 """A fusion's graph and one call's arguments -> the Problem, and the outputs to allocate."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tma_transpose.errors import InputMismatch, Unsupported
 from tma_transpose.ir.analysis import Analysis, Result
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
+from tma_transpose.ir.pieces import problem_in_pieces
 from tma_transpose.ir.problem import Scalar, dense_strides, overlaps_itself
 from tma_transpose.nvfuser.formulas import evaluate
 from tma_transpose.nvfuser.graph import Graph, Operation, Output
@@ -39,12 +41,15 @@ def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
     amaxes = [place for place, result in enumerate(results) if result.amax_dtype]
     if not stores:
         raise Unsupported("it has a reduction, and no transposed output beside it")
-    problem = expressions.problem([(computed[p], results[p].tensor) for p in stores], [computed[p] for p in amaxes])
+    stored = [(computed[place], results[place].tensor) for place in stores]
+    problem = expressions.problem(stored, [computed[place] for place in amaxes])
     places = stores + amaxes  # as the problem has them
     analysis = Analysis(problem, tuple(results[p] for p in places), tuple(map(places.index, range(len(places)))))
     _refuse_views(analysis)
     _require_a_transpose(analysis)
-    return analysis
+    if amaxes or any(result.overwrites is not None for result in results):
+        return analysis
+    return replace(analysis, problem=problem_in_pieces(expressions, stored) or problem)
 
 
 def _result(output: Output, value: Value, order: list[int] | None, arguments: Sequence[Argument]) -> Result:
