@@ -37,6 +37,7 @@ class Operands:
     free: list[Operand]
     crossing: list[Operand]
     fit_at_once: bool  # in L2, and the staged ones in the SMs' shared memory
+    stay_in_registers: bool
 
     @property
     def widest_free(self) -> int:
@@ -82,7 +83,7 @@ def tile_candidates(problem: Problem, gpu: Gpu, params: TransposeParams) -> list
     free = [operand for operand in whole if not is_crossing(operand)] or whole
     staged = [operand for operand in whole if moves_by_tma(problem, operand, params, gpu)]
     crossing = [operand for operand in whole if is_crossing(operand)] or free
-    operands = Operands(whole, staged, free, crossing, _fit_at_once(problem, gpu, staged))
+    operands = Operands(whole, staged, free, crossing, _fit_at_once(problem, gpu, staged), stays_in_registers(problem))
     tiles = dict.fromkeys(_fitted(problem, gpu, params, operands, *tile) for tile in _wanted_tiles(problem, operands))
     return list(dict.fromkeys(_completed(problem, gpu, params, operands, *tile) for tile in tiles))
 
@@ -113,7 +114,7 @@ def _wanted_tiles(problem: Problem, operands: Operands) -> list[tuple[int, int]]
     """Elements along the free side and along the swizzled side."""
     if not is_transpose(problem):
         light = SMALL_THREADS * ceil_div(STREAMED_VECTORS, len(problem.outputs))
-        vectors = light if stays_in_registers(problem) else THREADS * STREAMED_VECTORS
+        vectors = light if operands.stay_in_registers else THREADS * STREAMED_VECTORS
         return [(vectors * VECTOR_BYTES // operands.widest_free, 1)]
     widest, narrowest = operands.widest_free, operands.narrowest_crossing
     if not (operands.staged or operands.fit_at_once):
@@ -193,7 +194,7 @@ def _deal_to_threads(
     width = gcd(problem.sizes[-2], max(access // operands.narrowest_crossing, 1), max(tile2 * lanes // WARP, 1))
     width = params.sub_tile_width or width
     warps = max(tile1 * tile2 // (chunk * width * WARP), 1)
-    threads = SMALL_THREADS if (operands.staged and operands.fit_at_once) or stays_in_registers(problem) else THREADS
+    threads = SMALL_THREADS if (operands.staged and operands.fit_at_once) or operands.stay_in_registers else THREADS
     return params.filled(
         tile_size1=tile1,
         tile_size2=tile2,
