@@ -52,6 +52,7 @@ static void fenceAsyncProxy() { ++fences; }
 static void cpAsyncBulkCommitGroup() {}
 template <long> void cpAsyncBulkWaitGroup() { finishStores(); }
 
+struct __e8m0 { uint8_t bits; __e8m0(int bits = 0) : bits(bits) {} };  // it is only moved
 #define CAST(from, to, From, To) static To __##from##2##to(From x) { return To(double(float(x))); }
 #define NARROW(name)                                                \
   static __##name __float2##name(float x) { return x; }             \

@@ -60,16 +60,31 @@ FORMS = {
         lambda x, y: [T(pad(-x, (4, -8, -3, 7), value=2.5))],
         "tiles",
     ),
-    "cat": (lambda x, y: P(ops.cat([x, y, x], 0)), lambda x, y: [T(torch.cat([x, y, x]))], "tiles"),
+    "cat": (lambda x, y: P(ops.cat([x, y, x], 0)), lambda x, y: [T(torch.cat([x, y, x]))], "nvfuser"),
+    "cat of unequal parts": (
+        lambda x, y: P(ops.cat([x, ops.slice(y, [0, 0], [48, 96])], 0)),
+        lambda x, y: [T(torch.cat([x, y[:48]]))],
+        "tiles",
+    ),
+    "cat with a broadcast part": (
+        lambda x, y: P(ops.cat([x, ops.broadcast_in_dim(ops.slice(y, [0, 0], [1, 1]), [80, 96], [0, 1])], 1)),
+        lambda x, y: [T(torch.cat([x, y[:1, :1].expand(80, 96)], 1))],
+        "nvfuser",
+    ),
+    "pad as long as its tensor": (
+        lambda x, y: P(ops.pad(x, [96, 0], 2.5)),
+        lambda x, y: [T(pad(x, (96, 0), value=2.5))],
+        "tiles",
+    ),
     "cat with a part that only moves": (
         lambda x, y: dense(ops.cat([swapped(ops.reshape(x, [96, 80])), y], 0)),
         lambda x, y: [torch.cat([x.view(96, 80).T, y])],
-        "tiles",
+        "nvfuser",
     ),
     "cat of slices": (
         lambda x, y: P(ops.add(rotated(x), y)),
         lambda x, y: [T(torch.cat([-x[:, 48:], x[:, :48]], 1) + y)],
-        "tiles",
+        "nvfuser",
     ),
     "reshape to a size that is left out": (
         lambda x, y: P(ops.reshape(x, [-1, 32])),
@@ -275,16 +290,3 @@ def test_one_amax_may_be_two_outputs(device, flag, launches):
     x = torch.randn(80, 96, device=device)
     _, wide, narrow = flag(define(lambda x: [P(x), amax(x), ops.cast(amax(x), HALF)], x), x)
     assert (wide, narrow) == (x.abs().max(), x.abs().max().half()) and len(launches) == 1
-
-
-@pytest.mark.parametrize("is_overwritten", [False, True])
-def test_a_join_is_stored_in_pieces_unless_it_overwrites_an_input(is_overwritten, device):
-    x, y = (torch.randn(shape, device=device) for shape in ((48, 96), (96, 96)))
-    with nv.FusionDefinition() as fd:
-        a, b = (fd.define_tensor([-1, -1], True, FLOAT) for _ in range(2))
-        joined = fd.ops.permute(fd.ops.cat([a, fd.ops.neg(a)], 0), [1, 0])
-        result = fd.ops.add(b, joined)
-        fd.add_output(result, *[b] * is_overwritten)
-    expected, kernel = y + torch.cat([x, -x]).T, tt.schedule(fd, [x, y])
-    assert torch.equal([y, *kernel(x, y)][-1], expected)
-    assert len(kernel.plan.problem.outputs) == 2 - is_overwritten

@@ -23,10 +23,13 @@ MOST_OPERANDS, MOST_STEPS = 32, 512
 Store = tuple[Value, TensorInfo]
 
 
-def problem_in_pieces(expressions: Expressions, stores: Sequence[Store]) -> Problem | None:
-    """None unless every result falls into as many pieces, which leave no mask. Each is an output with an offset."""
+def problem_in_pieces(expressions: Expressions, stores: Sequence[Store], measured: Sequence[Value]) -> Problem | None:
+    """None unless every result falls into as many pieces, which leave no mask. Each is an output with an offset.
+
+    An amax has no pieces, and one loop has to cover it and them alike.
+    """
     cut = [_pieces(expressions, *store) for store in stores]
-    if not cut[0] or any(len(pieces) != len(cut[0]) for pieces in cut):
+    if measured or not cut[0] or any(len(pieces) != len(cut[0]) for pieces in cut):
         return None
     with contextlib.suppress(Unsupported):  # the pieces may share no axes
         problem = expressions.problem([store for pieces in cut for store, _ in pieces])

@@ -42,14 +42,13 @@ def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
     if not stores:
         raise Unsupported("it has a reduction, and no transposed output beside it")
     stored = [(computed[place], results[place].tensor) for place in stores]
-    problem = expressions.problem(stored, [computed[place] for place in amaxes])
+    measured = [computed[place] for place in amaxes]
+    problem = expressions.problem(stored, measured)
     places = stores + amaxes  # as the problem has them
     analysis = Analysis(problem, tuple(results[p] for p in places), tuple(map(places.index, range(len(places)))))
     _refuse_views(analysis)
     _require_a_transpose(analysis)
-    if amaxes or any(result.overwrites is not None for result in results):
-        return analysis
-    return replace(analysis, problem=problem_in_pieces(expressions, stored) or problem)
+    return replace(analysis, problem=problem_in_pieces(expressions, stored, measured) or problem)
 
 
 def _result(output: Output, value: Value, order: list[int] | None, arguments: Sequence[Argument]) -> Result:

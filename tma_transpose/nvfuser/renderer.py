@@ -37,9 +37,8 @@ def is_expressible(kernel: TileKernel) -> bool:
             return "float8_e8m0fnu" not in dtypes and kinds != {"complex", "bool"}
         return step.op in LEAVES or (step.op in CODES and not (step.op in WRONG_ON_INTEGERS and kinds == {"int"}))
 
-    outputs = [move.name for move in kernel.moves if move.is_output]
-    has_pieces = len(set(outputs)) < len(outputs)
-    if has_pieces or any(move.is_amax or move.stages for move in kernel.moves):
+    # Its `full` cannot be lowered before the sizes are known, so a result has to take its axes from a load.
+    if any(move.is_amax or move.stages for move in kernel.moves) or not all(program.loads_of_results):
         return False
     steps = program.steps
     return len(steps) <= MAX_STEPS and all(step.dtype in NVFUSER_DTYPES and is_right(step) for step in steps)

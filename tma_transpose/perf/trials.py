@@ -56,7 +56,7 @@ class Trials:
     ) -> None:
         problem, self._renderer = analysis.problem, renderer
         moved_bytes = moved_bytes or problem.moved_bytes
-        self._operands, sources = problem.operands, [operand.position for operand in problem.inputs]
+        sources = [operand.position for operand in problem.inputs]
         self._device, self._consumer = device_of(arguments), consumer
         self._sets = []
         for _ in range(set_count(moved_bytes)):
@@ -67,9 +67,9 @@ class Trials:
             ]
             self._sets.append((inputs, outputs))
         self._copies = copy_replays(moved_bytes)
-        launcher = Call(analysis, self._device, renderer=renderer).launch
+        self._call = Call(analysis, self._device, renderer=renderer)
         self._poison()
-        self.expected = [output.clone() for output in self._launch(launcher, *self._sets[0])]
+        self.expected = [output.clone() for output in self._launch(self._call.launch, *self._sets[0])]
 
     def measure(self, plans: Sequence[Plan]) -> tuple[list[float], float]:
         """Seconds for each plan, and for a copy. Each must first give the same bits as the heuristic's plan."""
@@ -91,10 +91,7 @@ class Trials:
     def _launch(
         self, launcher: Callable[..., None], inputs: Sequence[Any], outputs: Sequence[Tensor]
     ) -> Sequence[Tensor]:
-        tensors = (
-            None if o.role == "mask" else (outputs if o.is_output else inputs)[o.position] for o in self._operands
-        )
-        launcher([0 if x is None else x.data_ptr() for x in tensors], inputs)
+        launcher(self._call.load_addresses(inputs) + self._call.store_addresses(outputs), inputs)
         if self._consumer:
             for output in outputs:
                 _memory(output, torch.int32).neg()

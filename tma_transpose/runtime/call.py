@@ -1,12 +1,12 @@
 """Runs an analysis on tensors: plans and compiles once, then allocates and launches on each call."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from tma_transpose.ir.analysis import Analysis
-from tma_transpose.ir.problem import NO_TENSOR, Operand
+from tma_transpose.ir.problem import NO_TENSOR
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer
 from tma_transpose.planner import make_plan
@@ -16,8 +16,8 @@ from tma_transpose.runtime import launch
 from tma_transpose.runtime.arguments import Geometry, Numbers
 from tma_transpose.runtime.torch_private import current_device, empty_strided_cuda
 
-# All that a call takes from a shape: each result's sizes and strides; each pass's geometry; and for each result that
-# overwrites an input, whether each load would read only the element that its thread writes, at the same address.
+# All that a call takes from a shape: each result's sizes and strides; each pass's geometry; and where a result
+# overwrites an input, whether each store is in step with each load.
 Measures = tuple[tuple[tuple[Numbers, Numbers], ...], tuple[Geometry, ...], tuple[Numbers, ...]]
 
 
@@ -39,6 +39,10 @@ class Call:
         self.dtypes = [getattr(torch, result.tensor.dtype) for result in self._results]
         self._sources = [operand.position for operand in self.plan.problem.inputs]
         self._stored = [operand.position for operand in self.plan.problem.outputs]
+        self._pieces = [
+            [store for store, position in enumerate(self._stored) if position == place]
+            for place in range(len(self._results))
+        ]
         self._has_targets = any(result.overwrites is not None or result.amax_dtype for result in self._results)
         self._order = [p for p in analysis.order or range(len(self._results)) if self._results[p].is_returned]
         self.layouts, self.geometries, self.in_step = self.measures_for(analysis, self.plan)
@@ -46,11 +50,10 @@ class Call:
     def measures_for(self, analysis: Analysis, plan: Plan) -> Measures:
         """Of any analysis whose plan has the same kernels."""
         passes = zip(self._launchers, plan.passes, strict=True)
-        stores = plan.problem.outputs if self._has_targets else ()
         return (
             tuple((result.tensor.sizes, result.tensor.strides) for result in analysis.results),
             tuple(launcher.arguments.geometry_of(one) for launcher, one in passes),
-            tuple(tuple(_is_in_step(load, store, plan) for load in plan.problem.inputs) for store in stores),
+            tuple(_in_step(plan)) if self._has_targets else (),
         )
 
     def resized(self, measures: Measures) -> "Call":
@@ -71,20 +74,24 @@ class Call:
         for place, launcher in enumerate(self._launchers):
             launcher(addresses, inputs, self.geometries[place])
 
+    def load_addresses(self, inputs: Sequence[Any]) -> list[int]:
+        return [0 if position == NO_TENSOR else inputs[position].data_ptr() for position in self._sources]
+
+    def store_addresses(self, outputs: Sequence[torch.Tensor]) -> list[int]:
+        return [outputs[place].data_ptr() for place in self._stored]
+
     def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
-        addresses = [0 if position == NO_TENSOR else inputs[position].data_ptr() for position in self._sources]
+        addresses = self.load_addresses(inputs)
         if self._has_targets:
             return self._run_with_targets(inputs, addresses)
         outputs = [self.new_result(place) for place in range(len(self.layouts))]
-        addresses += [outputs[place].data_ptr() for place in self._stored]
-        self.launch(addresses, inputs)
+        self.launch(addresses + self.store_addresses(outputs), inputs)
         return outputs[: len(self._order)]  # scratch comes last
 
     def _run_with_targets(self, inputs: Sequence[Any], addresses: list[int]) -> list[torch.Tensor]:
         """A target is an input that is overwritten, or an amax's cell.
 
-        An output that would overwrite what other blocks have yet to read goes through a scratch tensor. No result is
-        in pieces here, so each is one operand.
+        An output that would overwrite what other blocks have yet to read goes through a scratch tensor.
         """
         targets = [None if result.overwrites is None else inputs[result.overwrites] for result in self._results]
         written = [
@@ -96,7 +103,7 @@ class Call:
                 tensor.zero_()
             elif result.amax_dtype and target is not None and target is not tensor:
                 tensor.copy_(target)
-        self.launch([*addresses, *(tensor.data_ptr() for tensor in written)], inputs)
+        self.launch(addresses + self.store_addresses(written), inputs)
         for place, (result, target, tensor) in enumerate(zip(self._results, targets, written, strict=True)):
             if target is not None and target is not tensor:
                 target.data.copy_(tensor)
@@ -107,16 +114,29 @@ class Call:
 
     def races(self, place: int, start: int, addresses: Sequence[int]) -> bool:
         """Whether a result, if written at `start`, could reach what the loads at `addresses` have yet to read."""
-        offsets, spans, _ = self.geometries[-1]
-        end = start + spans[len(addresses) + place]
+        (offsets, spans, _), pieces, loads = self.geometries[-1], self._pieces[place], len(addresses)
+        end = start + offsets[last := loads + pieces[-1]] + spans[last]
         for load, base in enumerate(addresses):
             address = base + offsets[load]
-            is_harmless = address == start and self.in_step[place][load]
-            if address < end and start < address + spans[load] and not is_harmless:
-                return True
+            if address < end and start < address + spans[load]:
+                # Pieces share no element, so a load in step with one meets no other.
+                starts = (start + offsets[loads + piece] for piece in pieces if self.in_step[piece][load])
+                if address not in starts:
+                    return True
         return False
 
 
-def _is_in_step(load: Operand, store: Operand, plan: Plan) -> bool:
-    reads_neighbours = store.role == "amax" or plan.params.method == "runs" or bool(load.stages)
-    return not reads_neighbours and (load.strides, load.itemsize) == (store.strides, store.itemsize)
+def _in_step(plan: Plan) -> Iterator[Numbers]:
+    """For each store and load: whether, from one address, a thread would read an element before it writes that one.
+
+    Only a store that needs the load is sure to follow it, since nvFuser may give each output a loop of its own.
+    """
+    problem = plan.problem
+    for store, needed in zip(problem.outputs, problem.program.loads_of_results, strict=True):
+        reads_neighbours = store.role == "amax" or plan.params.method == "runs"
+        yield tuple(
+            place in needed
+            and not (reads_neighbours or load.stages)
+            and (load.strides, load.itemsize) == (store.strides, store.itemsize)
+            for place, load in enumerate(problem.inputs)
+        )

@@ -67,8 +67,8 @@ class Translation:
             analysis = self._quantize(stores, *quantized[0].args)
         else:
             results += (amax_result(self._argument(amax.args[1])) for amax in amaxes)
-            problem = None if measured else problem_in_pieces(self._expressions, stores)
-            problem = problem or self._expressions.problem(stores, list(map(self._value, measured)))
+            values = list(map(self._value, measured))
+            problem = problem_in_pieces(self._expressions, stores, values) or self._expressions.problem(stores, values)
             analysis = Analysis(problem, tuple(results))
         self.analysis = replace(analysis, arguments=tuple(self._arguments))
 

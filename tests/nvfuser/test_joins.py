@@ -1,0 +1,103 @@
+"""The flag stores a join of equal parts in pieces, through nvFuser's generator where that can."""
+
+import random
+
+import pytest
+import torch
+from definitions import P, define, nv_dtype, ops
+from support import FIRST_SEED, T, assert_identical, random_bits
+from torch.nn.functional import pad
+
+import tma_transpose as tt
+from tma_transpose.nvfuser.native import NVFUSER_DTYPES
+
+
+@pytest.mark.parametrize("dtype", sorted(NVFUSER_DTYPES))
+def test_pieces_keep_the_bits_of_every_dtype(dtype, device, launches):
+    x, y = (random_bits((64, 48), getattr(torch, dtype), device) for _ in range(2))
+    (found,) = tt.schedule(define(lambda x, y: P(ops.cat([x, y, x], 0)), x, y), [x, y])(x, y)
+    for piece, part in zip(found.chunk(3, 1), (x, y, x), strict=True):
+        assert_identical(piece.contiguous(), T(part))
+    assert launches.names == ["tma_transpose_nvfuser"] and len(launches[0].problem.outputs) == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
+def test_a_piece_that_is_all_pad_takes_its_value_on_each_call(dtype, device, launches):
+    x = torch.randint(-3, 4, (72, 80), device=device).float()
+    fd = define(lambda x, fill: P(ops.cast(ops.pad(x, [80, 0], fill), nv_dtype(dtype))), x, 1.0)
+    kernel = tt.schedule(fd, [x, 1.0])
+    for fill in (2.0, 0.0):
+        assert_identical(*kernel(x, fill), T(pad(x, (80, 0), value=fill).to(dtype)))
+    assert launches.names == ["tma_transpose_tiles"] * 2 and len(kernel.plan.problem.outputs) == 2
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_join_that_is_added_in_place_needs_no_scratch(dim, device, launches, monkeypatch):
+    x = torch.randn(64, 96, device=device)
+    y = T(torch.cat([x, x], dim)).normal_()
+    expected = y + torch.cat([x, -x], dim).T
+    fd = define(lambda x, y: (ops.add(y, ops.permute(ops.cat([x, ops.neg(x)], dim), [1, 0])), y), x, y)
+    kernel = tt.schedule(fd, [x, y])
+    monkeypatch.setattr(kernel.prepare([x, y])[0], "new_result", None)
+    kernel(x, y)
+    assert_identical(y, expected)
+    assert launches.names == ["tma_transpose_nvfuser"] and len(kernel.plan.problem.outputs) == 2
+
+
+@pytest.mark.parametrize("params", [{}, {"method": "registers", "tile_size1": 128, "tile_size2": 128}], ids=str)
+@pytest.mark.parametrize("is_joined", [False, True], ids=["two tensors", "two halves"])
+def test_results_that_overwrite_each_others_inputs(is_joined, params, device, launches):
+    """With tiles too large to load ahead, nvFuser stores one result before it loads for the other."""
+    both, z = torch.randn(512, 256, device=device), torch.randn(256, 256, device=device)
+    expected = torch.cat([both[256:] + z.T, both[:256] - z.T])
+
+    def swapped(low, high, z):
+        return ops.add(high, ops.permute(z, [1, 0])), ops.sub(low, ops.permute(z, [1, 0]))
+
+    def halves(x, z):
+        return ops.cat(swapped(ops.slice(x, [0, 0], [256, 256]), ops.slice(x, [256, 0], [512, 256]), z), 0), x
+
+    def tensors(low, high, z):
+        return list(zip(swapped(low, high, z), (low, high), strict=True))
+
+    body, inputs = (halves, [both, z]) if is_joined else (tensors, [*both.chunk(2), z])
+    tt.schedule(define(body, *inputs), inputs, tt.TransposeParams(**params))(*inputs)
+    assert_identical(both, expected)
+    assert launches.names == ["tma_transpose_nvfuser"] and len(launches[0].problem.outputs) == 2
+
+
+def test_an_input_that_lies_in_the_last_piece_is_read_before_it_is_overwritten(device, launches):
+    y = torch.randn(192, 192, device=device)
+    x = y[96:].view(192, 96)
+    expected = T(torch.cat([-x, x], 1))
+    fd = define(lambda x, y: (ops.permute(ops.cat([ops.neg(x), x], 1), [1, 0]), y), x, y)
+    tt.schedule(fd, [x, y])(x, y)
+    assert_identical(y, expected)
+    assert len(launches[0].problem.outputs) == 2
+
+
+def random_join(generator, device):
+    """The fusion, its inputs, and eager's result. Parts repeat, lie in either order, and may be broadcast."""
+    dims = generator.choice([[1, 0], [1, 0], [0, 2, 1], [2, 1, 0], [2, 0, 1], [1, 2, 0]])
+    rank, dtype = len(dims), generator.choice([torch.float32, torch.float64, torch.bfloat16])
+    shape = [generator.choice([8, 12, 16, 33, 40, 64, 136][: 11 - 2 * rank]) for _ in dims]
+    x, y = (torch.randint(1, 9, shape, device=device).to(dtype) for _ in range(2))
+    y = generator.choice([y, y, torch.empty_permuted(shape, dims).to(y).copy_(y), y[:1].expand(shape)])
+    dim, choices = generator.randrange(rank), [0, *generator.choices(range(4), k=generator.randint(1, 3))]
+
+    def body(x, y):
+        parts = x, y, *(ops.cast(value, nv_dtype(dtype)) for value in (ops.neg(x), ops.mul(x, y)))
+        return P(ops.cat([parts[choice] for choice in choices], dim), dims)
+
+    expected = torch.cat([(x, y, -x, x * y)[choice] for choice in choices], dim)
+    return define(body, x, y), [x, y], expected.permute(dims).contiguous()
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_random_joins(part, device, launches):
+    count = 25 if device == "cuda" else 6
+    for seed in range(FIRST_SEED + part * count, FIRST_SEED + (part + 1) * count):
+        fd, inputs, expected = random_join(random.Random(seed), device)
+        assert_identical(*tt.schedule(fd, inputs)(*inputs), expected)
+    pairs = zip(launches, launches.names, strict=True)
+    assert any(len(plan.problem.outputs) > 1 and name == "tma_transpose_nvfuser" for plan, name in pairs)
