@@ -1,5 +1,7 @@
 """Small inputs modelled on public bug reports. Each stands for a kind of fault."""
 
+import random
+
 import pytest
 import torch
 from definitions import P, define, dense, nv_dtype, ops, summed
@@ -240,3 +242,20 @@ def test_reshapes_around_the_permute(device, flag, launches):
         fd.add_output(dense(ops.reshape(ops.permute(heads, [0, 2, 3, 1]), [batch * 16, 64, length])))
     assert_identical(*flag(fd, x), x.view(batch, length, 16, 64).permute(0, 2, 3, 1).reshape(-1, 64, length))
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_run_kernel_adds_in_place_with_no_scratch(seed, device, launches, monkeypatch):
+    """Each element has to be stored once, by a block that has loaded it, whatever the shifts and the halo."""
+    generator = random.Random(seed)
+    shape = [generator.choice([67, 130, 201]) * (9 if device == "cuda" else 1) for _ in range(2)]
+    dtype, offset = generator.choice([torch.bfloat16, torch.float32, torch.float64]), generator.randrange(8)
+    x = torch.randint(1, 9, shape, device=device).to(dtype)
+    y = torch.randint(1, 9, [offset + x.numel()], device=device).to(dtype)[offset:].view(x.T.shape)
+    expected = y + x.T
+    fd = define(lambda x, y: (ops.cast(ops.add(y, ops.permute(x, [1, 0])), nv_dtype(dtype)), y), x, y)
+    kernel = tt.schedule(fd, [x, y], tt.TransposeParams(method="runs", tile_size1=32, tile_size2=32))
+    monkeypatch.setattr(kernel.prepare([x, y])[0], "new_result", None)
+    kernel(x, y)
+    assert_identical(y, expected)
+    assert launches.names == ["tma_transpose_runs"] and any(kernel.plan.kernel.halo)

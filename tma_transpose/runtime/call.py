@@ -129,14 +129,15 @@ class Call:
 def _in_step(plan: Plan) -> Iterator[Numbers]:
     """For each store and load: whether, from one address, a thread would read an element before it writes that one.
 
-    Only a store that needs the load is sure to follow it, since nvFuser may give each output a loop of its own.
+    Only a store that needs the load is sure to follow it, since nvFuser may give each output a loop of its own. The run
+    kernel shifts each output in its own way, so another store may take that element in another block.
     """
-    problem = plan.problem
-    for store, needed in zip(problem.outputs, problem.program.loads_of_results, strict=True):
-        reads_neighbours = store.role == "amax" or plan.params.method == "runs"
+    problem, needs = plan.problem, plan.problem.program.loads_of_results
+    for store, needed in zip(problem.outputs, needs, strict=True):
         yield tuple(
             place in needed
-            and not (reads_neighbours or load.stages)
+            and (plan.params.method != "runs" or sum(place in other for other in needs) == 1)
+            and not (store.role == "amax" or load.stages)
             and (load.strides, load.itemsize) == (store.strides, store.itemsize)
             for place, load in enumerate(problem.inputs)
         )
