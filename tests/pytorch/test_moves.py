@@ -153,3 +153,20 @@ def test_joins_of_joins_are_refused_before_they_multiply():
 
     with pytest.raises(tt.Unsupported, match=r"it has 1\d{3} or more moves of its tensors, and the limit is 128"):
         plan_of(butterflies, [meta(64, 1024)])
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "sizes"),
+    [
+        (lambda x: T(F.pad(x, (1, 1, 1, 1)), (0, 2, 3, 1)), (2, 64, 7, 7), [2, 64, 81]),
+        (lambda x: F.pad(x, (1, 1, 1, 1)), (50, 4, 4), [1, 1800]),
+        (lambda x: torch.stack([x, -x], -1), (30, 40), [1, 2400]),
+        (lambda x: F.pad(x, (1, 1)), (30, 62), [30, 64]),
+        (lambda x: F.pad(x, (1, 1)), (30, 300), [30, 302]),
+        (lambda x: F.pad(x.T, (1, 1)).contiguous(), (30, 40), [32, 40]),
+    ],
+)
+def test_short_rows_merge_across_a_jump_unless_that_hides_a_transpose(function, shape, sizes, device, launches):
+    x = torch.randn(shape, device=device).half()
+    assert_identical(tt.fuse(function, strict=True)(x), function(x))
+    assert sorted(launches[0].problem.sizes) == sizes

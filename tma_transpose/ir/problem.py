@@ -16,6 +16,7 @@ MAX_ALIGNMENT = 16  # bytes; no access asks for more
 MAX_OPERANDS = 128  # with a tensor map each, their parameters stay inside the 32,764 bytes that a kernel may take
 MAX_OPERATIONS = 4096
 MAX_STEPS = 16 * MAX_OPERATIONS  # an operation is a few steps, and each different move of its result repeats them
+SHORT_ROW, TILE_UNIT = 256, 32  # elements: the longest side of most tiles, and the shortest
 NO_TENSOR = -1  # the position of a mask
 # The program loads and stores "values". An "amax" is one float32, raised to the largest of a result that is not stored.
 # A "mask" has no memory: it loads whether its stages lead inside. The rest belong to a Recipe.
@@ -64,6 +65,19 @@ class Operand:
     @property
     def inner_axis(self) -> int | None:
         return next(iter(self.axes_inside_out), None)
+
+    def continues(self, axis: int, inner: int, length: int) -> bool:
+        """Whether `axis` may merge with the `length` elements along `inner`.
+
+        Stages can follow a jump between the two, as from a padded row to the next. That is worth it where short rows
+        would leave tiles partly empty.
+        """
+        if self.strides[axis] != self.strides[inner] * length:
+            return False
+        steps = self.steps
+        if self.role == "mask" or steps[axis] == steps[inner] * length:
+            return True
+        return steps[axis] >= steps[inner] and length < SHORT_ROW and length % TILE_UNIT != 0
 
     def widest_vector(self, axis: int) -> int:
         """The most elements along `axis` that one access can take, as far as alignment goes."""
@@ -198,13 +212,11 @@ class Problem:
     def simplified(self) -> "Problem":
         """Axes in the first output's order, with none of size 1, merged wherever every operand allows it."""
         axes: list[tuple[int, int, int]] = []
-        layouts = [strides for o in self.operands if o.role != "mask" for strides in (o.strides, o.steps)]
-        layouts += (o.strides for o in self.operands if o.role == "mask")
         for axis in self.outputs[0].axes_inside_out:
             size = self.sizes[axis]
             if size == 1:
                 continue
-            if axes and all(strides[axis] == strides[axes[0][0]] * axes[0][1] for strides in layouts):
+            if axes and all(operand.continues(axis, *axes[0][:2]) for operand in self.operands):
                 axes[0] = (axes[0][0], axes[0][1] * size, 1)
             else:
                 axes.insert(0, (axis, size, 1))
