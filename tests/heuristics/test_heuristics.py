@@ -4,6 +4,7 @@ from math import prod
 import pytest
 import torch
 from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, T, meta, plan_of, run_python, summed
+from torch.nn.functional import pad
 
 import tma_transpose as tt
 from tma_transpose.ir.problem import Operand, Problem, Program, Step
@@ -171,6 +172,37 @@ def test_tiny_matrices_go_to_the_run_kernel_or_else_to_the_fallback():
     with pytest.raises(tt.Unsupported, match="batch of 4 x 4 matrices"):
         plan_of(lambda x: T(x[..., ::2]), [meta(10**6, 4, 9)[..., :8]])
     assert plan_of(*summed(2, 1, (10**6, 4, 4)), method="registers").kernel.batch_rank == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: T(pad(x, (1, 1))), lambda x: torch.cat([x[..., ::2, ::2], -x[..., ::2, ::2]])],
+    ids=["masks", "pieces"],
+)
+def test_tiny_matrices_go_to_the_fallback_with_any_move(function):
+    with pytest.raises(tt.Unsupported, match="too small to fill a block"):
+        plan_of(function, [meta(10**5, 7, 7)])
+
+
+@pytest.mark.parametrize(
+    ("widths", "shape", "dtype", "expected"),
+    [
+        ((1, 1, 1, 1), (1024, 1280), torch.bfloat16, (2, 2)),
+        ((3, 5, 0, 16), (8192, 4096), torch.bfloat16, (4, 2)),  # a TMA store could take it
+        ((0, 0, 0, 3), (8192, 4096), torch.bfloat16, (1, 4)),
+        ((0, 0, 0, 3), (1024, 1280), torch.bfloat16, None),
+        ((1, 1, 1, 1), (8192, 4096), torch.float32, None),
+    ],
+)
+def test_gathered_halves_take_a_square_tile_of_light_threads(widths, shape, dtype, expected):
+    plan = plan_of(lambda x: T(pad(x, widths)), [meta(*shape, dtype=dtype)])
+    kernel, is_square = plan.kernel, (plan.kernel.tile, plan.kernel.threads) == ((32, 32), 128)
+    assert plan.params.method == "registers" and ((kernel.chunk, kernel.width) if is_square else None) == expected
+
+
+def test_a_given_field_keeps_gathered_halves_from_their_square_tile():
+    plan = plan_of(lambda x: T(pad(x, (1, 1))), [meta(1024, 1280, dtype=torch.half)], elements_per_chunk=16)
+    assert plan.kernel.chunk == 16
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from math import prod
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.heuristics.costs import costs_of, price_of
+from tma_transpose.heuristics.gathers import gathers_each_element, with_square_tile
 from tma_transpose.heuristics.run_amounts import run_amounts
 from tma_transpose.heuristics.runs import has_a_fitting_tile, run_candidates
 from tma_transpose.heuristics.sides import choose_sides, workable_modes
@@ -36,7 +37,7 @@ def methods_for(problem: Problem, gpu: Gpu) -> list[Method]:
     is_worth_runs = problem.moved_bytes >= RUNS_MIN_BYTES or _has_tiny_matrices(problem, gpu)
     has_no_rival = (is_all_tma and _has_long_rows(problem)) or stays_in_registers(problem)
     applies: dict[Method, bool] = {
-        "tma": has_tma,
+        "tma": has_tma and not gathers_each_element(problem),
         "registers": not is_all_tma,
         "runs": is_worth_runs and not has_no_rival and has_a_fitting_tile(problem),
     }
@@ -60,14 +61,10 @@ def _has_long_rows(problem: Problem) -> bool:
 
 
 def refuse_tiny_matrices(problem: Problem, gpu: Gpu) -> None:
-    """Where there is no run kernel. Stock nvFuser asserts on an offset pointer, so those stay with us, however slow.
-
-    So does a result in pieces, as it would beneath its masks.
-    """
+    """Where there is no run kernel. Stock nvFuser asserts on an offset pointer, so those stay with us, however slow."""
     rows, columns = along_output(problem).sizes[-2:]
-    is_aligned = all(operand.alignment == VECTOR_BYTES for operand in problem.inputs)
-    is_whole = not any(operand.offset for operand in problem.outputs)
-    if _has_tiny_matrices(problem, gpu) and problem.moved_bytes >= RUNS_MIN_BYTES and is_aligned and is_whole:
+    is_aligned = all(operand.alignment == VECTOR_BYTES for operand in problem.inputs if operand.role != "mask")
+    if _has_tiny_matrices(problem, gpu) and problem.moved_bytes >= RUNS_MIN_BYTES and is_aligned:
         raise Unsupported(
             f"it is a batch of {rows} x {columns} matrices, too small to fill a block each. "
             "method='registers' runs it all the same."
@@ -80,7 +77,10 @@ def completions(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[Tra
     if params.method == "runs":
         return run_candidates(problem, gpu, params)
     params = choose_sides(problem, gpu, params)
-    return tile_candidates(arranged(problem, params), gpu, params)
+    tiled = arranged(problem, params)
+    if params.method == "registers":
+        params = with_square_tile(tiled, gpu, params)
+    return tile_candidates(tiled, gpu, params)
 
 
 def legal_plans(problem: Problem, gpu: Gpu, candidates: Iterable[TransposeParams]) -> list[Plan]:
