@@ -204,7 +204,7 @@ def test_the_flag_and_fuse_get_one_plan(workload):
         tt.explain(t, inputs) for t in (operation.ours(workload.dims), operation.definition(workload.dims, inputs))
     )
     assert ours.params == flagged.params
-    generator = "tiles" if workload.op in ("delayed", "pad_tokens") else "nvfuser"
+    generator = "tiles" if workload.op in ("delayed", "pad_tokens", "uneven_join", "pad_by_one") else "nvfuser"
     kinds = ("runs", "runs") if ours.params.method == "runs" else ("tiles", generator)
     assert [ours.kernel_name, flagged.kernel_name] == [f"tma_transpose_{kind}" for kind in kinds]
 

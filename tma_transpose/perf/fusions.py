@@ -99,5 +99,7 @@ FUSIONS: dict[str, Body] = {
     "segment_between": lambda ops, P, x: [P(ops.segment_set(ops.cast(ops.neg(x), x.dtype())))],
     "second_half": lambda ops, P, x: [P(_halves(ops, x)[1])],
     "join": lambda ops, P, x, y: [P(ops.cat([x, y], 0))],
+    "uneven_join": lambda ops, P, x, y: [P(ops.cat([x, y], 0))],
+    "pad_by_one": lambda ops, P, x: [P(ops.pad(x, [1, 1, 1, 1]))],
     "reshape": lambda ops, P, x: [P(ops.reshape(x, ops.shape(x)[::-1]))],
 }

@@ -112,6 +112,10 @@ _IN_TORCH = {
     "segment_between": Operation(lambda P, x: [P(-x)]),
     "second_half": Operation(lambda P, x: [P(x[..., x.shape[-1] // 2 :])], reads=0.5),
     "join": Operation(lambda P, x, y: [P(torch.cat([x, y]))], second_shape=_same),
+    "uneven_join": Operation(
+        lambda P, x, y: [P(torch.cat([x, y]))], second_shape=lambda shape, _: (shape[0] // 4 + 1, *shape[1:])
+    ),
+    "pad_by_one": Operation(lambda P, x: [P(functional.pad(x, (1, 1, 1, 1)))]),
     "reshape": Operation(lambda P, x: [P(x.reshape(x.shape[::-1]))]),
 }
 OPERATIONS = {name: replace(op, in_nvfuser=FUSIONS.get(name)) for name, op in _IN_TORCH.items()}
