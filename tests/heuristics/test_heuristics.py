@@ -12,6 +12,7 @@ from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import read_workloads
 from tma_transpose.planning.gpu import H100, KNOWN_GPUS, Gpu
 from tma_transpose.planning.plan import arena_bytes
+from tma_transpose.planning.tile_kernel import TileKernel
 
 
 def by_tma(plan):
@@ -179,9 +180,9 @@ def test_tiny_matrices_go_to_the_run_kernel_or_else_to_the_fallback():
     [lambda x: T(pad(x, (1, 1))), lambda x: torch.cat([x[..., ::2, ::2], -x[..., ::2, ::2]])],
     ids=["masks", "pieces"],
 )
-def test_tiny_matrices_go_to_the_fallback_with_any_move(function):
-    with pytest.raises(tt.Unsupported, match="too small to fill a block"):
-        plan_of(function, [meta(10**5, 7, 7)])
+def test_tiny_matrices_that_are_padded_or_joined_stay_with_a_tile_kernel(function):
+    plan = plan_of(function, [meta(10**5, 7, 7)])
+    assert isinstance(plan.kernel, TileKernel) and prod(plan.grid) == 10**5
 
 
 @pytest.mark.parametrize(

@@ -290,3 +290,18 @@ def test_one_amax_may_be_two_outputs(device, flag, launches):
     x = torch.randn(80, 96, device=device)
     _, wide, narrow = flag(define(lambda x: [P(x), amax(x), ops.cast(amax(x), HALF)], x), x)
     assert (wide, narrow) == (x.abs().max(), x.abs().max().half()) and len(launches) == 1
+
+
+def test_many_small_matrices_with_stages_are_left_to_stock_nvfuser():
+    def reason(x):
+        return tt.explain(define(lambda x: P(ops.pad(x, [1, 1, 1, 1])), x), [x]).reason
+
+    assert "a batch of 18 x 18 matrices, where stock nvFuser is faster" in reason(meta(8000, 16, 16))
+    offset = torch.empty(8000 * 256 + 1)[1:].view(8000, 16, 16)
+    assert [reason(x) for x in (meta(8, 16, 16), meta(8000, 30, 30), offset)] == [None] * 3
+
+
+def test_a_stack_along_the_innermost_axis_is_left_to_stock_nvfuser():
+    x = meta(512, 512)
+    fd = define(lambda x, y: dense(ops.cat([ops.broadcast(part, [False, False, True]) for part in (x, y)], 2)), x, x)
+    assert "not a transpose" in tt.explain(fd, [x, x]).reason

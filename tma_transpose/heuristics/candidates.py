@@ -61,10 +61,14 @@ def _has_long_rows(problem: Problem) -> bool:
 
 
 def refuse_tiny_matrices(problem: Problem, gpu: Gpu) -> None:
-    """Where there is no run kernel. Stock nvFuser asserts on an offset pointer, so those stay with us, however slow."""
+    """Where there is no run kernel. Stock nvFuser asserts on an offset pointer, so those stay with us, however slow.
+
+    So do pads and joins, for which eager takes several passes.
+    """
     rows, columns = along_output(problem).sizes[-2:]
-    is_aligned = all(operand.alignment == VECTOR_BYTES for operand in problem.inputs if operand.role != "mask")
-    if _has_tiny_matrices(problem, gpu) and problem.moved_bytes >= RUNS_MIN_BYTES and is_aligned:
+    is_aligned = all(operand.alignment == VECTOR_BYTES for operand in problem.inputs)
+    is_joined = any(o.role == "mask" or (o.is_output and o.offset) for o in problem.operands)
+    if _has_tiny_matrices(problem, gpu) and problem.moved_bytes >= RUNS_MIN_BYTES and is_aligned and not is_joined:
         raise Unsupported(
             f"it is a batch of {rows} x {columns} matrices, too small to fill a block each. "
             "method='registers' runs it all the same."
