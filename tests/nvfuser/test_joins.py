@@ -76,8 +76,22 @@ def test_an_input_that_lies_in_the_last_piece_is_read_before_it_is_overwritten(d
     assert len(launches[0].problem.outputs) == 2
 
 
+@pytest.mark.parametrize(("shape", "kernel"), [((1, 96), "tiles"), ((64, 1), "tiles"), ((1, 1), "nvfuser")])
+@pytest.mark.parametrize("is_joined", [False, True], ids=["two results", "two pieces"])
+def test_results_that_share_only_a_broadcast_input(is_joined, shape, kernel, device, flag, launches):
+    x, y, b = (torch.randn(size, device=device) for size in ((64, 96), (64, 96), shape))
+    dim = int(shape[0] > 1)
+    if is_joined:
+        body, expected = lambda x, y, b: P(ops.mul(ops.cat([x, y], dim), b)), [T(torch.cat([x, y], dim) * b)]
+    else:
+        body, expected = lambda x, y, b: [P(ops.mul(x, b)), P(ops.mul(y, b))], [T(x * b), T(y * b)]
+    for pair in zip(flag(define(body, x, y, b), x, y, b), expected, strict=True):
+        assert_identical(*pair)
+    assert launches.names == [f"tma_transpose_{kernel}"] and len(launches[0].problem.outputs) == 2
+
+
 def random_join(generator, device):
-    """The fusion, its inputs, and eager's result. Parts repeat, lie in either order, and may be broadcast."""
+    """The fusion, its inputs, and eager's result. Parts repeat and lie in either order; some inputs are broadcast."""
     dims = generator.choice([[1, 0], [1, 0], [0, 2, 1], [2, 1, 0], [2, 0, 1], [1, 2, 0]])
     rank, dtype = len(dims), generator.choice([torch.float32, torch.float64, torch.bfloat16])
     shape = [generator.choice([8, 12, 16, 33, 40, 64, 136][: 11 - 2 * rank]) for _ in dims]
@@ -85,12 +99,16 @@ def random_join(generator, device):
     y = generator.choice([y, y, torch.empty_permuted(shape, dims).to(y).copy_(y), y[:1].expand(shape)])
     dim, choices = generator.randrange(rank), [0, *generator.choices(range(4), k=generator.randint(1, 3))]
 
-    def body(x, y):
+    sizes = [1 if axis == dim else generator.choice([1, size]) for axis, size in enumerate(shape)]
+    factor = torch.randint(1, 3, sizes, device=device).to(dtype)
+
+    def body(x, y, factor):
         parts = x, y, *(ops.cast(value, nv_dtype(dtype)) for value in (ops.neg(x), ops.mul(x, y)))
-        return P(ops.cat([parts[choice] for choice in choices], dim), dims)
+        product = ops.mul(ops.cat([parts[choice] for choice in choices], dim), factor)
+        return P(ops.cast(product, nv_dtype(dtype)), dims)
 
     expected = torch.cat([(x, y, -x, x * y)[choice] for choice in choices], dim)
-    return define(body, x, y), [x, y], expected.permute(dims).contiguous()
+    return define(body, x, y, factor), [x, y, factor], (expected * factor).permute(dims).contiguous()
 
 
 @pytest.mark.parametrize("part", range(4))

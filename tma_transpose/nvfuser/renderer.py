@@ -1,5 +1,6 @@
 """The renderer of the flag and `schedule`: nvFuser's generator, and ours for what it lacks or gets wrong."""
 
+from itertools import combinations
 from pathlib import Path
 
 from tma_transpose.ir.dtypes import DTYPES
@@ -40,8 +41,16 @@ def is_expressible(kernel: TileKernel) -> bool:
     # Its `full` cannot be lowered before the sizes are known, so a result has to take its axes from a load.
     if any(move.is_amax or move.stages for move in kernel.moves) or not all(program.loads_of_results):
         return False
+    if any(_share_only_a_line(kernel, *pair) for pair in combinations(program.loads_of_results, 2)):
+        return False
     steps = program.steps
     return len(steps) <= MAX_STEPS and all(step.dtype in NVFUSER_DTYPES and is_right(step) for step in steps)
+
+
+def _share_only_a_line(kernel: TileKernel, loads: set[int], others: set[int]) -> bool:
+    """Two results that meet in a row or a column, and in no whole tile. It cannot map their threads to each other."""
+    shared = (kernel.moves[load] for load in loads & others)
+    return max((move.has_swizzled_axis + move.has_free_axis for move in shared), default=0) == 1
 
 
 FLAG_RENDERER = Renderer(render, (*OWN_RENDERER.folders, Path(__file__).parent, SOURCES))
