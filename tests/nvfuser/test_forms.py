@@ -296,9 +296,17 @@ def test_many_small_matrices_with_stages_are_left_to_stock_nvfuser():
     def reason(x):
         return tt.explain(define(lambda x: P(ops.pad(x, [1, 1, 1, 1])), x), [x]).reason
 
-    assert "a batch of 18 x 18 matrices, where stock nvFuser is faster" in reason(meta(8000, 16, 16))
+    assert "a batch of 18 x 18 matrices" in reason(meta(8000, 16, 16))
     offset = torch.empty(8000 * 256 + 1)[1:].view(8000, 16, 16)
     assert [reason(x) for x in (meta(8, 16, 16), meta(8000, 30, 30), offset)] == [None] * 3
+
+
+def test_small_matrices_stay_with_us_by_a_given_method_or_in_place():
+    x = meta(8000, 16, 16)
+    padded = define(lambda x: P(ops.pad(x, [1, 1, 1, 1])), x)
+    assert tt.explain(padded, [x], tt.TransposeParams(method="registers")).reason is None
+    shifted = define(lambda x, z: (ops.add(ops.pad(x, [0, 0, 1, -1]), z), x), x, x.mT)
+    assert tt.explain(shifted, [x, x.mT]).reason is None
 
 
 def test_a_stack_along_the_innermost_axis_is_left_to_stock_nvfuser():

@@ -27,6 +27,7 @@ from tma_transpose.validators.plans import check_limits
 RUNS_MIN_BYTES = 1_000_000
 WAVE_OF_BLOCKS = 4  # on each SM
 MIN_MATRIX_BYTES = 1024  # read and written. A tile kernel's block takes one matrix, and at half of this reaches 40%.
+MIN_STAGED_MATRIX = 512  # elements. Through stages, most smaller ones have 0.1 to 0.7 of stock nvFuser's speed.
 
 
 def methods_for(problem: Problem, gpu: Gpu) -> list[Method]:
@@ -61,14 +62,17 @@ def _has_long_rows(problem: Problem) -> bool:
 
 
 def refuse_tiny_matrices(problem: Problem, gpu: Gpu) -> None:
-    """Where there is no run kernel. Stock nvFuser asserts on an offset pointer, so those stay with us, however slow.
+    """Where there is no run kernel, and the fallback is faster. Eager is not, on the several passes of a pad or a join.
 
-    So do pads and joins, for which eager takes several passes.
+    Stock nvFuser asserts on an offset pointer, so those stay with us, however slow.
     """
-    rows, columns = along_output(problem).sizes[-2:]
-    is_aligned = all(operand.alignment == VECTOR_BYTES for operand in problem.inputs)
-    is_joined = any(o.role == "mask" or (o.is_output and o.offset) for o in problem.operands)
-    if _has_tiny_matrices(problem, gpu) and problem.moved_bytes >= RUNS_MIN_BYTES and is_aligned and not is_joined:
+    *batch, rows, columns = along_output(problem).sizes
+    if problem.has_fused_fallback and any(operand.stages for operand in problem.inputs):
+        is_slower = rows * columns < MIN_STAGED_MATRIX and prod(batch) > 2 * gpu.multiprocessors
+    else:
+        is_joined = any(o.role == "mask" or (o.is_output and o.offset) for o in problem.operands)
+        is_slower = _has_tiny_matrices(problem, gpu) and problem.moved_bytes >= RUNS_MIN_BYTES and not is_joined
+    if is_slower and all(operand.alignment == VECTOR_BYTES for operand in problem.inputs if operand.role != "mask"):
         raise Unsupported(
             f"it is a batch of {rows} x {columns} matrices, too small to fill a block each. "
             "method='registers' runs it all the same."

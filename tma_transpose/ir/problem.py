@@ -146,6 +146,7 @@ class Problem:
     scalars: tuple[Scalar, ...] = ()
     recipe: Recipe | None = None  # for the program's last result. The last scalar is then the floor of an amax.
     changing_axis: int | None = None  # its size differs from call to call, so one kernel should serve many
+    has_fused_fallback: bool = False  # stock nvFuser may take it, which unlike eager needs no pass for each step
 
     def sizes_of(self, operand: Operand) -> tuple[int, ...]:
         return operand.sizes or self.sizes

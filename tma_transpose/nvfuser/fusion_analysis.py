@@ -2,23 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import prod
 from typing import Any
 
 from tma_transpose.errors import InputMismatch, Unsupported
 from tma_transpose.ir.analysis import Analysis, Result
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.pieces import problem_in_pieces
-from tma_transpose.ir.problem import MAX_ALIGNMENT, Problem, Scalar, dense_strides, overlaps_itself
+from tma_transpose.ir.problem import Scalar, dense_strides, overlaps_itself
 from tma_transpose.nvfuser.formulas import evaluate
 from tma_transpose.nvfuser.graph import Graph, Operation, Output
 from tma_transpose.nvfuser.inputs import Argument, bind
 from tma_transpose.nvfuser.layouts import output_orders
 from tma_transpose.nvfuser.moves import EMPTY, moved
-from tma_transpose.planning.sides import along_output, is_transpose
-
-MIN_STAGED_MATRIX = 512  # elements. With fewer, most reach 0.1 to 0.7 of stock's speed.
-FEW_MATRICES = 256  # they start together, and end within a microsecond
+from tma_transpose.planning.sides import is_transpose
 
 
 def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
@@ -53,8 +49,8 @@ def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
     _refuse_views(analysis)
     _require_a_transpose(analysis)
     problem = problem_in_pieces(expressions, stored, measured) or problem
-    _refuse_small_matrices(problem, arguments)
-    return replace(analysis, problem=problem)
+    is_safe_in_stock = all(result.overwrites is None for result in results)
+    return replace(analysis, problem=replace(problem, has_fused_fallback=is_safe_in_stock))
 
 
 def _result(output: Output, value: Value, order: list[int] | None, arguments: Sequence[Argument]) -> Result:
@@ -74,17 +70,6 @@ def _require_a_transpose(analysis: Analysis) -> None:
     reorders = any(i.is_tiled and i.axes_inside_out != o.axes_inside_out for i in problem.inputs for o in in_place)
     if not is_transpose(problem) and not reorders:
         raise Unsupported("it is not a transpose: all its tiled tensors have the same innermost axis")
-
-
-def _refuse_small_matrices(problem: Problem, arguments: Sequence[Argument]) -> None:
-    """Only a tile kernel follows stages, with a block for each matrix. Stock nvFuser asserts on an offset pointer."""
-    if any(operand.stages for operand in problem.inputs):
-        *batch, rows, columns = along_output(problem).sizes
-        is_aligned = all(x.alignment == MAX_ALIGNMENT for x in arguments if isinstance(x, TensorInfo) and x.sizes)
-        if rows * columns < MIN_STAGED_MATRIX and prod(batch) > FEW_MATRICES and is_aligned:
-            raise Unsupported(
-                f"it pads, joins or reshapes a batch of {rows} x {columns} matrices, where stock nvFuser is faster"
-            )
 
 
 def _evaluate(expressions: Expressions, op: Operation, values: dict[str, Value], numbers: dict[str, Any]) -> Value:
