@@ -1,5 +1,7 @@
 """A DTensor is permuted and quantized shard by shard."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,6 +23,12 @@ def join(rank, meeting):
     quantize.quantize_in_torch = permute._copy_in_torch = cast._cast = None
 
 
+def leave(rank, meeting):
+    dist.barrier()
+    meeting.with_name(f"done{rank}").touch()
+    os._exit(0)  # on a busy machine, the interpreter's own exit can abort
+
+
 def one_rank(rank, meeting):
     join(rank, meeting)
     mesh, whole = init_device_mesh("cpu", (2,)), torch.arange(7.0 * 4 * 5).view(7, 4, 5)
@@ -36,8 +44,7 @@ def one_rank(rank, meeting):
         assert torch.equal(x.grad.full_tensor(), whole)
     _, crossed = tt.cast_transpose(tensors[0].detach(), torch.float16, 2.0)
     assert torch.equal(crossed.full_tensor(), (whole * 2).half().mT)
-    dist.destroy_process_group()
-    meeting.with_name(f"done{rank}").touch()
+    leave(rank, meeting)
 
 
 def test_two_processes_permute_their_shards_with_no_communication(tmp_path):
@@ -111,8 +118,7 @@ def quantizing_rank(rank, meeting):
     assert_same(gathered(by_rows), reference(x, "row"))
     assert_same(gathered(by_blocks), reference(x, (1, 128)))
     assert torch.equal(doubled.full_tensor(), 2 * x.T) and torch.equal(moved.full_tensor(), x.T)
-    dist.destroy_process_group()
-    meeting.with_name(f"done{rank}").touch()
+    leave(rank, meeting)
 
 
 def test_two_processes_quantize_their_shards_as_the_whole_tensor(tmp_path):
