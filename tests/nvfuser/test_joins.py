@@ -78,15 +78,18 @@ def test_an_input_that_lies_in_the_last_piece_is_read_before_it_is_overwritten(d
 
 @pytest.mark.parametrize(("shape", "kernel"), [((1, 96), "tiles"), ((64, 1), "tiles"), ((1, 1), "nvfuser")])
 @pytest.mark.parametrize("is_joined", [False, True], ids=["two results", "two pieces"])
-def test_results_that_share_only_a_broadcast_input(is_joined, shape, kernel, device, flag, launches):
+def test_results_that_share_only_a_broadcast_input(is_joined, shape, kernel, device, flag, launches, caplog):
+    caplog.set_level("INFO", "tma_transpose")
     x, y, b = (torch.randn(size, device=device) for size in ((64, 96), (64, 96), shape))
     dim = int(shape[0] > 1)
     if is_joined:
         body, expected = lambda x, y, b: P(ops.mul(ops.cat([x, y], dim), b)), [T(torch.cat([x, y], dim) * b)]
     else:
         body, expected = lambda x, y, b: [P(ops.mul(x, b)), P(ops.mul(y, b))], [T(x * b), T(y * b)]
-    for pair in zip(flag(define(body, x, y, b), x, y, b), expected, strict=True):
+    for pair in zip(flag(fd := define(body, x, y, b), x, y, b), expected, strict=True):
         assert_identical(*pair)
+    tt.explain(fd, [x, y, b])  # it renders anew, whatever is cached
+    assert ("nvFuser cannot lower it" in caplog.text) == (kernel == "tiles")
     assert launches.names == [f"tma_transpose_{kernel}"] and len(launches[0].problem.outputs) == 2
 
 

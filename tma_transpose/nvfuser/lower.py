@@ -17,6 +17,10 @@ from tma_transpose.validators import check_broadcast_interference
 Lowered = dict[str, Any]  # see csrc_patches/lowering.h
 
 
+class NotLowered(Unsupported):
+    """As with some results that meet only in a broadcast input, whose threads it cannot map to each other."""
+
+
 def tile_source(kernel: TileKernel) -> Source:
     scheduled = schedule_fusion(kernel)
     check_broadcast_interference(axis_graph(scheduled.fusion))
@@ -45,7 +49,7 @@ def lower(scheduled: Scheduled, wide_indices: bool) -> Lowered:
         try:
             return dict(ir.lower(scheduled.fusion, edits.KERNEL_NAME, wide_indices))
         except RuntimeError as error:
-            raise Unsupported(f"nvFuser cannot lower it: {' '.join(str(error).splitlines()[:2])}") from error
+            raise NotLowered(f"nvFuser cannot lower it: {' '.join(str(error).splitlines()[:2])}") from error
 
 
 def check_agreement(kernel: TileKernel, lowered: Lowered, operands: dict[str, int], buffers: dict[str, int]) -> None:

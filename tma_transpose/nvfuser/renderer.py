@@ -1,6 +1,6 @@
 """The renderer of the flag and `schedule`: nvFuser's generator, and ours for what it lacks or gets wrong."""
 
-from itertools import combinations
+import logging
 from pathlib import Path
 
 from tma_transpose.ir.dtypes import DTYPES
@@ -8,13 +8,14 @@ from tma_transpose.ir.problem import Step
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer, Source
 from tma_transpose.nvfuser.build import SOURCES
-from tma_transpose.nvfuser.lower import tile_source
+from tma_transpose.nvfuser.lower import NotLowered, tile_source
 from tma_transpose.nvfuser.native import NVFUSER_DTYPES
 from tma_transpose.nvfuser.opcodes import CODES
 from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.plan import Kernel
 from tma_transpose.planning.tile_kernel import TileKernel
 
+logger = logging.getLogger("tma_transpose")
 MAX_STEPS = 256  # its kernels unroll the whole program, and take the square of its length to compile
 LEAVES = ("load", "scalar", "cpu_scalar", "constant")
 # Its integers overflow as C++'s do, with no defined result, and its relu of one goes through a float.
@@ -24,7 +25,10 @@ WRONG_ON_INTEGERS = ("add", "sub", "mul", "neg", "abs", "pow", "lshift", "rshift
 def render(kernel: Kernel, gpu: Gpu) -> Source:
     # On sm_120 and later, its TMA loads each become a system call.
     if isinstance(kernel, TileKernel) and gpu.capability < (12, 0) and is_expressible(kernel):
-        return tile_source(kernel)
+        try:
+            return tile_source(kernel)
+        except NotLowered as refusal:
+            logger.info("our own renderer writes this kernel: %s", refusal)
     return OWN_RENDERER.render(kernel, gpu)
 
 
@@ -41,16 +45,8 @@ def is_expressible(kernel: TileKernel) -> bool:
     # Its `full` cannot be lowered before the sizes are known, so a result has to take its axes from a load.
     if any(move.is_amax or move.stages for move in kernel.moves) or not all(program.loads_of_results):
         return False
-    if any(_share_only_a_line(kernel, *pair) for pair in combinations(program.loads_of_results, 2)):
-        return False
     steps = program.steps
     return len(steps) <= MAX_STEPS and all(step.dtype in NVFUSER_DTYPES and is_right(step) for step in steps)
-
-
-def _share_only_a_line(kernel: TileKernel, loads: set[int], others: set[int]) -> bool:
-    """Two results that meet in a row or a column, and in no whole tile. It cannot map their threads to each other."""
-    shared = (kernel.moves[load] for load in loads & others)
-    return max((move.has_swizzled_axis + move.has_free_axis for move in shared), default=0) == 1
 
 
 FLAG_RENDERER = Renderer(render, (*OWN_RENDERER.folders, Path(__file__).parent, SOURCES))
