@@ -66,13 +66,14 @@ def refuse_tiny_matrices(problem: Problem, gpu: Gpu) -> None:
 
     Stock nvFuser asserts on an offset pointer, so those stay with us, however slow.
     """
-    *batch, rows, columns = along_output(problem).sizes
+    rows, columns = along_output(problem).sizes[-2:]
     if problem.has_fused_fallback and any(operand.stages for operand in problem.inputs):
-        is_slower = rows * columns < MIN_STAGED_MATRIX and prod(batch) > 2 * gpu.multiprocessors
+        is_slower = rows * columns < MIN_STAGED_MATRIX
     else:
         is_joined = any(o.role == "mask" or (o.is_output and o.offset) for o in problem.operands)
-        is_slower = _has_tiny_matrices(problem, gpu) and problem.moved_bytes >= RUNS_MIN_BYTES and not is_joined
-    if is_slower and all(operand.alignment == VECTOR_BYTES for operand in problem.inputs if operand.role != "mask"):
+        is_slower = _has_tiny_matrices(problem, gpu) and not is_joined
+    is_aligned = all(operand.alignment == VECTOR_BYTES for operand in problem.inputs if operand.role != "mask")
+    if is_slower and is_aligned and problem.moved_bytes >= RUNS_MIN_BYTES:
         raise Unsupported(
             f"it is a batch of {rows} x {columns} matrices, too small to fill a block each. "
             "method='registers' runs it all the same."
