@@ -163,7 +163,7 @@ def test_joins_of_joins_are_refused_before_they_multiply():
         (lambda x: torch.stack([x, -x], -1), (30, 40), [1, 2400]),
         (lambda x: F.pad(x, (1, 1)), (30, 62), [30, 64]),
         (lambda x: F.pad(x, (1, 1)), (30, 300), [30, 302]),
-        (lambda x: F.pad(x.T, (1, 1)).contiguous(), (30, 40), [32, 40]),
+        (lambda x: F.pad(x.T, (1, 1)).contiguous(), (28, 40), [30, 40]),
     ],
 )
 def test_short_rows_merge_across_a_jump_unless_that_hides_a_transpose(function, shape, sizes, device, launches):
