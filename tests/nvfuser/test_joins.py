@@ -119,6 +119,8 @@ def test_random_joins(part, device, launches):
     count = 25 if device == "cuda" else 6
     for seed in range(FIRST_SEED + part * count, FIRST_SEED + (part + 1) * count):
         fd, inputs, expected = random_join(random.Random(seed), device)
-        assert_identical(*tt.schedule(fd, inputs)(*inputs), expected)
+        is_left_to_stock = "too small to fill a block" in (tt.explain(fd, inputs).reason or "")
+        params = tt.TransposeParams(method="registers") if is_left_to_stock else None
+        assert_identical(*tt.schedule(fd, inputs, params)(*inputs), expected)
     pairs = zip(launches, launches.names, strict=True)
     assert any(len(plan.problem.outputs) > 1 and name == "tma_transpose_nvfuser" for plan, name in pairs)
