@@ -67,9 +67,16 @@ def test_a_join_of_channels_last_tensors_has_pieces():
     assert len(plan_of(lambda a, b: torch.cat([a, b], 1), parts).problem.outputs) == 2
 
 
-def test_pieces_that_are_tiny_matrices_take_the_run_kernel():
-    plan = plan_of(lambda x, c: torch.stack([x + c, x * c]), [meta(20000, 2, 40).half(), meta(2, 1).half()])
-    assert (len(plan.problem.outputs), plan.params.method) == (2, "runs")
+@pytest.mark.parametrize(
+    ("function", "shape", "method"),
+    [
+        (lambda x, c: torch.stack([x + c, x * c]), (20000, 2, 40), "runs"),
+        (lambda x, c: torch.cat([x[..., ::2, ::2], -x[..., ::2, ::2]], 1), (64, 256, 7, 7), "registers"),
+    ],
+)
+def test_pieces_that_are_tiny_matrices_are_not_refused(function, shape, method):
+    plan = plan_of(function, [meta(*shape, dtype=torch.half), meta(2, 1, dtype=torch.half)])
+    assert (len(plan.problem.outputs), plan.params.method) == (2, method)
 
 
 def test_pieces_that_would_take_too_many_tensors_keep_their_masks():
