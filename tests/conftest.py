@@ -12,7 +12,7 @@ from tma_transpose.runtime import launch
 from tma_transpose.runtime.launch import Launcher
 from tma_transpose.runtime.shape_classes import ShapeClasses
 
-pytest.register_assert_rewrite("support", "cases", "functions", "quantizing")
+pytest.register_assert_rewrite("support", "cases", "functions", "programs", "quantizing")
 HAS_NVFUSER = why_no_nvfuser() is None
 collect_ignore = [] if HAS_NVFUSER else ["nvfuser"]
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)

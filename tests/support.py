@@ -1,6 +1,7 @@
 """What the tests share: functions, data and comparisons."""
 
 import os
+import random
 import subprocess
 import sys
 from functools import reduce
@@ -9,6 +10,7 @@ from pathlib import Path
 import torch
 from typer.testing import CliRunner
 
+import tma_transpose as tt
 from tma_transpose.command import app
 from tma_transpose.ir.problem import dense_strides, span
 from tma_transpose.nvfuser.stack import why_no_nvfuser
@@ -100,6 +102,18 @@ class Guarded:
         (shape, strides, offset), size, left = self.layout, self.tensor.itemsize, self.memory.clone()
         left.as_strided((*shape, size), (*(stride * size for stride in strides), 1), offset * size).fill_(self.POISON)
         assert bool((left == self.POISON).all())
+
+
+def agrees_with_eager(program, launches, **tolerances):
+    """`program(wrap)` gives the same with `tt.fuse` as with no wrapper. Returns how many kernels `fuse` launched."""
+    found = []
+    for wrap in (lambda function, **_: function, tt.fuse):
+        torch.manual_seed(0)
+        random.seed(0)
+        launches.clear()
+        found.append(program(wrap))
+    torch.testing.assert_close(found[1], found[0], **tolerances)
+    return len(launches)
 
 
 def run_python(code, folder=ROOT, **variables):

@@ -9,6 +9,14 @@ class InvalidParams(Unsupported, ValueError):
     """The TransposeParams contradict each other, the problem or the GPU."""
 
 
+class NoKernels(Unsupported):
+    """PyTorch is the expected way to run these tensors, even under `strict`."""
+
+
+class AlwaysNew(Unsupported):
+    """Something that a fused function's Python reads is new on every call."""
+
+
 class InputMismatch(Unsupported, ValueError):
     """The inputs are not what the fusion declares."""
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
+from functools import cache
 from itertools import islice
 from typing import Any
 
@@ -19,7 +20,7 @@ from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan, arena_bytes
 from tma_transpose.runtime import launch
 from tma_transpose.runtime.binaries import binary_of
-from tma_transpose.targets import analyze_target, renderer_of
+from tma_transpose.targets import renderer_of, survey
 from tma_transpose.validators import bank_conflict_ways, bank_map
 
 SHOWN_CANDIDATES = 4
@@ -27,7 +28,7 @@ SHOWN_CANDIDATES = 4
 
 @dataclass(frozen=True)
 class Explanation:
-    """Print it for a summary. `reason` is None when our kernel runs; otherwise it is the only field that is set."""
+    """Print it for a summary. `reason` is None when a kernel of ours runs, and the fields then describe the largest."""
 
     reason: str | None = None
     plan: Plan | None = field(default=None, repr=False)
@@ -43,27 +44,26 @@ class Explanation:
     kernel_name: str | None = None  # as a profile shows it. It ends in "nvfuser" where nvFuser wrote the source.
     # The heuristic's cheapest, each with its price, whose unit is a copy's time.
     candidates: tuple[tuple[TransposeParams, float], ...] = ()
+    kernels: tuple["Explanation", ...] = field(default=(), repr=False)  # each that a call launches, in its order
+    left_to_pytorch: tuple[str, ...] = ()  # each such call of a function, with its line and the cause
 
     def bank_map(self) -> str:
         return bank_map(self.plan) if self.plan else str(self)
 
     def to_json(self) -> str:
-        facts = {name: value for name, value in vars(self).items() if name != "plan"}
-        if plan := self.plan:
-            facts |= {"params": asdict(plan.params), "gpu": plan.gpu.name, "grid": plan.grid, "notes": plan.notes}
-            facts |= {"threads": plan.kernel.threads, "moves": plan.kernel.describe_moves()}
-            facts["candidates"] = [params.given() | {"price": price} for params, price in self.candidates]
-        return json.dumps(facts, indent=2)
+        return json.dumps(_facts_of(self), indent=2)
 
     def __str__(self) -> str:
         if (plan := self.plan) is None:
-            return f"not scheduled: {self.reason}"
+            others = (cause for cause in self.left_to_pytorch if cause != self.reason)
+            return "\n".join([f"not scheduled: {self.reason}", *(f"left to PyTorch {cause}" for cause in others)])
         shared = f"{self.shared_memory_bytes} bytes"
         if plan.shared_bytes != self.shared_memory_bytes:
             shared += f", and {plan.shared_bytes} requested to cap the resident blocks"
         if waste := self.shared_memory_waste_bytes:
             cost = "one resident block" if self.waste_costs_a_block else "no resident block"
             shared += f"; nvFuser's own layout would waste {waste} more, costing {cost}"
+        kernels = self.kernels if len(self.kernels) > 1 else ()
         moves = zip(plan.problem.operands, plan.kernel.describe_moves(), strict=True)
         rows = [
             ("GPU", f"{plan.gpu.name} ({plan.gpu.architecture})"),
@@ -81,31 +81,58 @@ class Explanation:
             ("shared memory", shared),
             ("bank conflicts", f"{self.bank_conflict_ways}-way" if self.bank_conflict_ways != 1 else "none"),
             ("occupancy", f"{self.resident_blocks} blocks per SM, {self.occupancy:.0%}, {self.registers} registers"),
+            *((f"kernel {n} of {len(kernels)}", _in_short(one)) for n, one in enumerate(kernels, 1)),
+            *(("left to PyTorch", cause) for cause in self.left_to_pytorch),
         ]
-        return "\n".join(f"{label:16}{text}" for label, text in rows)
+        return "\n".join(f"{label:15} {text}" for label, text in rows)
+
+
+def _facts_of(found: Explanation) -> dict[str, Any]:
+    facts = {name: value for name, value in vars(found).items() if name != "plan"}
+    facts["kernels"] = [_facts_of(kernel) | {"source": None} for kernel in found.kernels]
+    if plan := found.plan:
+        facts |= {"params": asdict(plan.params), "gpu": plan.gpu.name, "grid": plan.grid, "notes": plan.notes}
+        facts |= {"threads": plan.kernel.threads, "moves": plan.kernel.describe_moves()}
+        facts["candidates"] = [params.given() | {"price": price} for params, price in found.candidates]
+    return facts
+
+
+def _in_short(kernel: Explanation) -> str:
+    assert kernel.plan is not None
+    problem = kernel.plan.problem
+    sizes, inputs, outputs = " x ".join(map(str, problem.sizes)), len(problem.inputs), len(problem.outputs)
+    return f"{kernel.kernel_name}, {sizes}, {inputs} in and {outputs} out, {problem.moved_bytes / 1e6:.3g} MB"
 
 
 def explain(
     fd_or_fn: Any, inputs: Sequence[Any], params: TransposeParams | None = None, gpu: str | None = None
 ) -> Explanation:
-    """The kernel that a function or a FusionDefinition would get, or why it gets none. Print it for a summary.
+    """The kernels that a function or a FusionDefinition would get, and why any of it gets none. Print it for a summary.
 
-    `inputs` may be meta tensors. `gpu` is "h100", "h200" or "gb200"; by default, the inputs' own, or an H100.
+    A function is called once, on copies of `inputs`, which may be meta tensors.
+    `gpu` is "h100", "h200" or "gb200"; by default, the inputs' own, or an H100.
 
     >>> x = torch.empty(4096, 4096, device="meta")
     >>> found = tt.explain(lambda x: x.T.contiguous(), [x])
     >>> found.params.method, found.bank_conflict_ways
     ('tma', 1)
     """
+    given, left = params or getattr(fd_or_fn, "params", None), tuple[str, ...]()
+
+    @cache
+    def explained(problem: Problem) -> Explanation:
+        return explain_plan(make_plan(problem, card, given), renderer_of(fd_or_fn))
+
     try:
         card = choose_gpu(gpu, inputs)
-        analysis, _ = analyze_target(fd_or_fn, inputs)
-        plan = make_plan(analysis.problem, card, params or getattr(fd_or_fn, "params", None))
-        return replace(explain_plan(plan, renderer_of(fd_or_fn)), candidates=_cheapest(analysis.problem, card))
+        found = survey(fd_or_fn, inputs, lambda analysis: explained(analysis.problem))
+        left = tuple(found.left_to_pytorch)
+        largest, kernels = found.largest[0].problem, tuple(explained(one.problem) for one, _ in found.kernels)
+        return replace(explained(largest), candidates=_cheapest(largest, card), kernels=kernels, left_to_pytorch=left)
     except (InvalidParams, InputMismatch):
         raise
     except Unsupported as refusal:
-        return Explanation(str(refusal))
+        return Explanation(str(refusal), left_to_pytorch=left)
 
 
 def choose_gpu(name: str | None, inputs: Sequence[Any]) -> Gpu:

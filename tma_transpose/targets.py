@@ -1,27 +1,58 @@
 """`explain` and `tune` take a FusionDefinition or a function alike."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from tma_transpose.errors import Unsupported
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer
-from tma_transpose.pytorch.fuse import Fused, analyze_function
+from tma_transpose.pytorch.fuse import Fused
+
+Kernel = tuple[Analysis, Sequence[Any]]  # with its arguments
 
 
-def analyze_target(target: Any, inputs: Sequence[Any]) -> tuple[Analysis, list[Any]]:
-    """The analysis, and the arguments of its kernel."""
+@dataclass(frozen=True)
+class Survey:
+    """What one call of a target does. `slower` are kernels that only `strict` would launch."""
+
+    kernels: Sequence[Kernel]
+    left_to_pytorch: Sequence[str] = ()
+    slower: Sequence[Kernel] = ()
+
+    @property
+    def largest(self) -> Kernel:
+        if not (self.kernels or self.slower):
+            raise Unsupported(
+                next(iter(self.left_to_pytorch), "its results are views or constants, and need no kernel")
+            )
+        return max(self.kernels or self.slower, key=lambda kernel: kernel[0].problem.moved_bytes)
+
+
+def survey(target: Any, inputs: Sequence[Any], check: Callable[[Analysis], object] = lambda _: None) -> Survey:
+    """`check` may refuse a kernel of a function, which is then divided, or left to PyTorch."""
     if isinstance(inputs, Tensor):
         raise TypeError("inputs must be a list or a tuple of the arguments, not one tensor")
     if callable(target):
-        return analyze_function(target.fn if isinstance(target, Fused) else target, inputs)
+        from tma_transpose.pytorch.fusing.inspecting import inspect_function  # loads Dynamo
+
+        fn, takes_all = (target.fn, target.strict or bool(target.params)) if type(target) is Fused else (target, False)
+        found = inspect_function(fn, inputs, takes_all, check)
+        kernels, slower = ([(k.analysis, k.given) for k in dry] for dry in (found.kernels, found.slower))
+        return Survey(kernels, list(dict.fromkeys(map(str, found.refusals))), slower)
     if not hasattr(target, "fusion"):
         raise TypeError(f"expected a FusionDefinition or a function, and got a {type(target).__name__}")
     from tma_transpose.nvfuser.scheduled import ScheduledFusion  # loads nvFuser
 
-    return ScheduledFusion(target).analyze(inputs)
+    return Survey([ScheduledFusion(target).analyze(inputs)])
+
+
+def analyze_target(target: Any, inputs: Sequence[Any]) -> Kernel:
+    """Its largest kernel."""
+    return survey(target, inputs).largest
 
 
 def renderer_of(target: Any) -> Renderer:

@@ -3,13 +3,16 @@
 import ctypes
 import functools
 import subprocess
-import tempfile
+import uuid
 from pathlib import Path
 
+from tma_transpose.cache_folder import fingerprint
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import HEADERS
 from tma_transpose.runtime.arguments import Arguments
 
+HERE = Path(__file__).parent
+COMPILER = ["g++", "-std=c++17", "-w", "-fpermissive", "-fPIC", "-fno-gnu-unique", "-pipe", f"-I{HERE}", f"-I{HEADERS}"]
 FAULTS = ["deadlock", "out of bounds", "misaligned", "shared overrun", "unfenced store"]
 
 
@@ -46,16 +49,35 @@ def _on_nvfusers_runtime(source, wide_indices):
     )
 
 
+def _compiled(name, *options, code=""):
+    """It is kept on disk, under everything that shapes it."""
+    path = _folder() / name
+    if not path.exists():
+        draft = path.with_name(uuid.uuid4().hex)
+        subprocess.run([*COMPILER, *options, "-o", draft], input=code.encode(), check=True)
+        draft.replace(path)
+    return path
+
+
+@functools.cache
+def _folder():
+    version = subprocess.check_output([COMPILER[0], "--version"])
+    headers = [*HERE.glob("*.h"), *HERE.glob("*.cuh"), *HEADERS.glob("*.cuh")]
+    folder = HERE.parents[1] / "build" / "emulator" / fingerprint(version, COMPILER, files=headers)
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 @functools.cache
 def build(kernel, gpu, renderer, edit):
-    source = renderer.render(kernel, gpu)
-    code = _on_nvfusers_runtime(source, kernel.wide_indices) if source.name.endswith("nvfuser") else source.kernel
+    source, options = renderer.render(kernel, gpu), ["-shared", "-Wl,-Bsymbolic", "-xc++", "-"]
+    if source.name.endswith("nvfuser"):
+        code = _on_nvfusers_runtime(source, kernel.wide_indices)
+    else:
+        headers = _compiled("common.h.gch", "-xc++-header", HERE / "common.h")
+        code, options = source.kernel, ["-include", headers.with_suffix(""), *options]
     code = (edit(code) if edit else code) + f"\nvoid enterKernel() {{ callKernel({source.name}); }}\n"
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["g++", "-std=c++17", "-w", "-fpermissive", "-shared", "-fPIC", "-fno-gnu-unique", "-Wl,-Bsymbolic"]
-        command += [f"-I{Path(__file__).parent}", f"-I{HEADERS}", "-xc++", "-", "-o", f"{folder}/kernel.so"]
-        subprocess.run(command, input=code.encode(), check=True)
-        return ctypes.CDLL(f"{folder}/kernel.so"), source.name, source.parameters
+    return ctypes.CDLL(_compiled(f"{fingerprint(code)}.so", *options, code=code)), source.name, source.parameters
 
 
 class EmulatedLauncher:

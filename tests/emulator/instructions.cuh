@@ -51,3 +51,12 @@ static unsigned pairOfHalves(float low, float high) { return __half::pair(low, h
 static unsigned pairOfBFloats(float low, float high) { return __bfloat::pair(low, high); }
 static unsigned short pairOfE4M3s(float low, float high) { return __e4m3::pair(low, high); }
 static unsigned short pairOfE5M2s(float low, float high) { return __e5m2::pair(low, high); }
+#define OF_HALVES(T, Format)                                                                                        \
+  static unsigned short sumOf##T(int a, int b) { return Format::pair(Format::decoded(a) + Format::decoded(b), 0); }        \
+  static unsigned short differenceOf##T(int a, int b) { return Format::pair(Format::decoded(a) - Format::decoded(b), 0); } \
+  static unsigned short productOf##T(int a, int b) { return Format::pair(Format::decoded(a) * Format::decoded(b), 0); }    \
+  static unsigned short maxOf##T(int a, int b) { return Format::pair(maxOrNan(Format::decoded(a), Format::decoded(b)), 0); } \
+  static unsigned short minOf##T(int a, int b) { return Format::pair(minOrNan(Format::decoded(a), Format::decoded(b)), 0); } \
+  static unsigned short negativeOf##T(int x) { return x ^ 0x8000; }
+OF_HALVES(Half, __half)
+OF_HALVES(BFloat, __bfloat)

@@ -16,8 +16,8 @@ from tma_transpose.ir.analysis import Analysis, Result
 from tma_transpose.ir.expressions import Expressions, TensorInfo
 from tma_transpose.ir.operations import OPERATIONS, result_dtype
 from tma_transpose.ir.problem import dense_strides
-from tma_transpose.pytorch.fusing.pointwise import SPELLINGS
-from tma_transpose.pytorch.fusing.translation import POINTWISE
+from tma_transpose.pytorch.fusing.recording.pointwise import SPELLINGS
+from tma_transpose.pytorch.fusing.recording.translation import POINTWISE
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import dtype_name, info_of, signature
 from tma_transpose.targets import analyze_target

@@ -7,7 +7,7 @@ import torch
 from support import T, assert_identical
 
 import tma_transpose as tt
-from tma_transpose.pytorch.fusing.steps import Recording
+from tma_transpose.pytorch.fusing.recording.interpreting import Interpreter
 
 NUMBERS = (0.3, 7, -1.001, 1e-30, 3e38, 1e300, 2**40 + 1, math.inf, 0.3)
 FACTOR = 1.0
@@ -15,8 +15,8 @@ FACTOR = 1.0
 
 @pytest.fixture
 def recorded(monkeypatch):
-    calls, real = [], Recording.run
-    monkeypatch.setattr(Recording, "run", lambda self, *call: calls.append(call[0]) or real(self, *call))
+    calls, real = [], Interpreter.run
+    monkeypatch.setattr(Interpreter, "run", lambda self, node: calls.append(node) or real(self, node))
     return calls
 
 
@@ -45,9 +45,10 @@ def test_a_changing_number_is_not_recorded_and_gives_what_a_fixed_one_does(name,
     function, x = CHANGING[name], torch.randn(48, 64, device=device, dtype=dtype)
     x[0, : len(NUMBERS)] = torch.tensor(NUMBERS, dtype=torch.float64)
     fused, expected = tt.fuse(function, strict=True), [tt.fuse(function, strict=True)(x, k) for k in NUMBERS]
-    for k in (1.5, 2.5, 3.5, 4.5):
+    for k in (1.5, 2.5, 3, 4, math.inf):  # Dynamo has a graph for floats, one for integers, and one for an infinity
         fused(x, k)
     recorded.clear()
+    launches.clear()
     for k, wanted in zip(NUMBERS, expected, strict=True):
         assert_identical(fused(x, k), wanted)
     assert not recorded and len({plan.kernel for plan in launches}) == 1
@@ -104,3 +105,42 @@ def test_a_global_an_attribute_and_a_branch_on_a_size_never_go_stale(device, rec
             x = torch.randn(rows, 64, device=device)
             assert_identical(fused(x), layer(x))
     assert not recorded and len(launches) == 3 * len(cases)
+
+
+def test_a_changing_scale_of_cast_transpose_is_an_argument_too(device, recorded, launches):
+    fused, x = (
+        tt.fuse(lambda x, k: tt.cast_transpose(x + 1, torch.half, k), strict=True),
+        torch.randn(48, 64, device=device),
+    )
+    for k in (0.5, 1.5, 0.3, 0.7):
+        recorded.clear()
+        assert_identical(fused(x, k)[1], T((x + 1) * k).half())
+    assert not recorded and len(launches) == 4
+
+
+def heads(x, table):
+    x = x.view(1, len(x), -1, 16).transpose(1, 2)
+    low, high = x.chunk(2, -1)
+    return (x * table[: x.shape[2]] + torch.cat([-high, low], -1)).contiguous()
+
+
+WITH_A_LENGTH = {
+    "a sum": lambda x, table: T(torch.relu(x + x.detach())),
+    "heads": heads,
+    "a bias": lambda x, table: T(x * table[0].repeat(4) / len(x)).flatten()[3:],
+    "a pad": lambda x, table: T(torch.nn.functional.pad(x[1:], (0, 0, 2, 1)).flip(0).roll(3, 0)),
+    "a split": lambda x, table: torch.stack([T(part) for part in x.unflatten(1, (2, -1)).unbind(1)]),
+}
+
+
+@pytest.mark.parametrize("name", WITH_A_LENGTH)
+def test_a_new_length_is_not_recorded_forward_or_backward(name, device, recorded, launches):
+    fused, table = tt.fuse(WITH_A_LENGTH[name], strict=True), torch.randn(200, 16, device=device, requires_grad=True)
+    for rows in (72, 80, 88, 96, 104, 120, 136):
+        recorded.clear()
+        x = torch.randn(rows, 64, device=device, requires_grad=True)
+        results = [f(x, table) for f in (fused, fused.fn)]
+        found = [(y, *torch.autograd.grad(y, (x, table), results[1], allow_unused=True)) for y in results]
+        torch.testing.assert_close(*found)
+        assert rows < 104 or not recorded
+    assert len(launches) >= 14

@@ -59,7 +59,8 @@ def test_it_raises_under_strict_in_explain_and_in_these_tests(broken_renderer):
 
 def test_an_operation_with_no_code_for_a_dtype_is_a_refusal(monkeypatch):
     monkeypatch.delitem(operations.OPERATIONS["neg"].cuda, "int")
-    assert tt.explain(lambda x: T(-x), [meta(32, 48, dtype=torch.int32)]).reason == "`neg` is not defined for int32"
+    found = tt.explain(lambda x: T(-x), [meta(32, 48, dtype=torch.int32)])
+    assert any(cause.endswith("`neg` is not defined for int32") for cause in found.left_to_pytorch)
 
 
 def test_a_machine_with_no_nvrtc_gets_one_warning(emulated, launches, monkeypatch):

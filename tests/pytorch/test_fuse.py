@@ -75,17 +75,6 @@ def test_python_scalars_and_closures_never_go_stale(device, launches):
     assert len(launches) == 4 and len({plan.kernel for plan in launches}) == 1
 
 
-def test_what_cannot_be_fused_runs_eagerly_with_one_warning(device, launches):
-    function, cause = lambda x: x.T.contiguous().sum(0), "`sum`"
-    x, fused = torch.randn(48, 64, device=device), tt.fuse(function)
-    with pytest.warns(UserWarning, match=cause) as caught:
-        for _ in range(2):
-            assert_identical(fused(x), function(x))
-    assert len(caught) == 1 and not launches
-    with pytest.raises(tt.Unsupported, match=cause):
-        tt.fuse(function, strict=True)(x)
-
-
 @pytest.mark.filterwarnings("error")
 def test_cpu_tensors_run_eagerly_and_quietly(launches, fresh_frontends):
     x = torch.randn(5, 7)
@@ -109,19 +98,20 @@ other_gelu.register_fake(torch.empty_like)
 @pytest.mark.parametrize(
     ("function", "dtype", "reason"),
     [
-        (other_gelu, torch.float32, "custom op `tests::gelu`"),
+        (other_gelu, torch.float32, "`gelu` at"),
         (lambda x: x**x, torch.int32, None),
         (lambda x: x.to(torch.float8_e8m0fnu), torch.float32, None),
         (lambda x: x.float(), torch.float4_e2m1fn_x2, "can only be copied"),
         (lambda x: x.floor() + x.round(), torch.int32, None),
-        (torch.no_grad()(torch.neg), torch.float32, None),
+        (torch.no_grad()(lambda x: -x), torch.float32, None),
         (lambda x: tt.transpose(x, pad=True), torch.float32, None),
         (lambda x: tt.cast_transpose(x, torch.float8_e4m3fn, 2.0)[0], torch.float32, None),
     ],
 )
 def test_explain_compiles_or_says_why_not(function, dtype, reason):
     found = tt.explain(lambda x: function(x).T.contiguous(), [torch.empty(48, 62, dtype=dtype, device="meta")])
-    assert found.reason is None if reason is None else reason in found.reason
+    assert found.reason is None and bool(found.left_to_pytorch) == bool(reason)
+    assert not reason or any(reason in cause for cause in found.left_to_pytorch)
 
 
 def test_a_default_device_changes_nothing(device, launches):

@@ -79,18 +79,18 @@ def test_tune_finds_parameters_that_fuse_takes(block, launches):
 
 
 @pytest.mark.parametrize(
-    ("function", "cause"),
+    "function",
     [
-        (lambda x, cell: tt.quantize(x, "row").scale * 2, "can only end a fused function"),
-        (lambda x, cell: tt.quantize(x, "row", offsets=x[0, :2].int().clamp(48, 48)).scale_t, "computes the offsets"),
-        (lambda x, cell: tt.cast_transpose(x, FP8, amax=cell)[1].float() * cell, "holds its amax"),
-        (lambda x, cell: (tt.cast_transpose(x, FP8, amax=cell), x.T)[1], "returns nothing that it computes"),
+        lambda x, cell: tt.quantize(x, (1, 128)).scale * 2,
+        lambda x, cell: tt.quantize(x, "row", offsets=x[0, :2].int().clamp(48, 48)).scale_t,
+        lambda x, cell: tt.cast_transpose(x, FP8, amax=cell)[1].float() * cell,
+        lambda x, cell: (tt.cast_transpose(x, FP8, amax=cell), x.T + 1)[1][:4] * 2,
     ],
 )
-def test_what_one_kernel_cannot_do_is_named_and_still_right(function, cause, device):
+def test_what_one_kernel_cannot_do_takes_several(function, device, launches):
     x, cells = torch.randn(48, 64, device=device), torch.zeros(2, 1, device=device)
-    with pytest.warns(UserWarning, match=cause):
-        found = tt.fuse(function)(x, cells[0])
+    found = tt.fuse(function, strict=True)(x, cells[0])
+    assert len(launches) > 1
     torch.testing.assert_close((found, cells[0]), (function(x, cells[1]), cells[1]), rtol=0, atol=0)
 
 
@@ -116,8 +116,7 @@ def test_a_cell_that_another_argument_shares_is_raised_in_eagers_order(device):
         return tt.cast_transpose(x, torch.float16, amax=cell)[0], x * scale
 
     x, cells = torch.randn(48, 64, device=device), torch.ones(2, 1, device=device)
-    with pytest.warns(UserWarning, match="lies in another of its tensors"):
-        found = tt.fuse(function)(x, cells[0], cells[0])
+    found = tt.fuse(function, strict=True)(x, cells[0], cells[0])
     torch.testing.assert_close(found, function(x, cells[1], cells[1]), rtol=0, atol=0)
 
 

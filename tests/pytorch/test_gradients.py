@@ -4,13 +4,14 @@ from functools import partial
 
 import pytest
 import torch
-from support import T
+from samples import differing, operands, report
+from support import T, agrees_with_eager
 from torch.nn import functional as F
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import tma_transpose as tt
-from tma_transpose.pytorch.fusing.derivatives import DERIVATIVES
+from tma_transpose.pytorch.fusing.recording.derivatives import DERIVATIVES
 
 ACTIVATIONS = {
     "threshold_backward": [F.relu],
@@ -40,6 +41,22 @@ def test_an_activations_gradient_is_eagers_from_one_kernel(name, device, launche
     found = gradients(tt.fuse(function, strict=True), inputs)
     torch.testing.assert_close(found, gradients(function, inputs), rtol=1e-7, atol=1e-7)
     assert len(launches) == 2 and found[0].is_contiguous() and launches[1].problem.inputs[0].itemsize == 8
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_each_activations_gradient_is_eagers_on_special_values(dtype, launches):
+    x, given = (one.cuda() for one in operands(dtype, 2))
+    given, failures = given.nan_to_num().clamp(-9, 9), []
+    for name, activation in ((name, one) for name, listed in ACTIVATIONS.items() for one in listed):
+        runs = tt.fuse(lambda x, f=activation: f(x), strict=True), activation
+        found, expected = (torch.autograd.grad(run(x.requires_grad_()), x, given)[0] for run in runs)
+        is_exact = name.startswith(("threshold", "hard", "leaky")) or (
+            name[:4] in ("sigm", "tanh") and dtype.itemsize == 2
+        )
+        wrong = differing(found, expected, 0 if is_exact else 8, 9 * (not is_exact), signed_zeros=False)
+        failures += report(name, wrong, found, expected, [x, given])
+    assert not failures and len(launches) >= 2 * len(ACTIVATIONS), "\n".join(failures)
 
 
 WITH_A_COMPLEX_NUMBER = {
@@ -93,10 +110,10 @@ def test_a_checkpoint_runs_it_again(device, launches):
     assert [plan.kernel for plan in launches].count(launches[0].kernel) == 4
 
 
-def test_a_gradient_that_no_kernel_takes_as_it_lies_is_copied_first(emulated, launches):
+def test_a_gradient_that_no_kernel_takes_is_left_to_pytorch(emulated, launches):
     (x,), given = leaves(emulated, (9000, 3, 3)), torch.randn(9000, 3, 6, dtype=torch.float64)[..., ::2]
     assert torch.equal(torch.autograd.grad(tt.fuse(lambda x: T(x * 2), strict=True)(x), x, given)[0], given.mT * 2)
-    assert len(launches) == 2
+    assert len(launches) == 1
 
 
 def test_a_part_under_no_grad_or_detached_has_no_gradient_and_the_rest_has(device, launches):
@@ -114,20 +131,9 @@ def test_a_part_under_no_grad_or_detached_has_no_gradient_and_the_rest_has(devic
     assert len(launches) == 4
 
 
-def test_only_the_inputs_that_the_gradient_needs_are_saved(device):
-    x, bias, weight = leaves(device, (24, 40), (40,), (40,))
-    result = tt.fuse(lambda: T(x.relu() * weight.detach() + bias), strict=True)()
-    assert {saved.data_ptr() for saved in result.grad_fn.saved_tensors} == {x.data_ptr(), weight.data_ptr()}
-    result.mul_(2)
-    with torch.no_grad():
-        x.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        result.sum().backward()
-
-
 WITH_NO_GRADIENT_FOR_H = {
     "detached": lambda x, h: (x.T + h.detach()).tanh(),
-    "under no_grad": lambda x, h: x.T.sin() * torch.no_grad()(torch.exp)(h),
+    "under no_grad": lambda x, h: x.T.sin() * torch.no_grad()(lambda h: h.exp())(h),
     "compared": lambda x, h: x.T.sin() * (h > 0),
     "for its dtype": lambda x, h: x.T.type_as(h).sin(),
 }
@@ -146,16 +152,7 @@ def test_the_graph_of_an_input_with_no_gradient_is_left_alone(name, device, laun
 
     (x, start), function = leaves(device, (24, 40), (40, 24)), WITH_NO_GRADIENT_FOR_H[name]
     torch.testing.assert_close(steps(tt.fuse(function, strict=True)), steps(function))
-    assert start.grad is None and len(launches) == 5
-
-
-def test_such_an_input_is_still_checked_for_writes(device, launches):
-    x, h = leaves(device, (24, 40), (40, 24))
-    result = tt.fuse(WITH_NO_GRADIENT_FOR_H["detached"], strict=True)(x, h)
-    h.detach().add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        result.sum().backward()
-    assert len(launches) == 1
+    assert start.grad is None and len(launches) >= 5
 
 
 @pytest.mark.parametrize("name", [*FUNCTIONS, "unsaved inputs"])
@@ -176,8 +173,9 @@ def test_a_second_derivative_is_right(name, device, launches):
 
 def test_an_operation_with_no_derivative_fails_only_where_eagers_does(device):
     (x,) = leaves(device, (24, 40))
-    with pytest.warns(UserWarning, match="autograd cannot derive"):
-        result = tt.fuse(lambda x: T(torch.floor_divide(x, x + 9)))(x)
+    with pytest.raises(tt.Unsupported, match="autograd cannot derive"):
+        tt.fuse(lambda x: x // x, strict=True)(x)
+    result = tt.fuse(lambda x: T(torch.floor_divide(x, x + 9)))(x)
     with pytest.raises(RuntimeError, match="not implemented"):
         result.sum().backward()
 
@@ -196,9 +194,8 @@ def through_a_buffer(x):
 @pytest.mark.parametrize("function", [Reversed.apply, lambda x: T(Reversed.apply(x + 1)), through_a_buffer])
 def test_a_custom_backward_is_never_lost(function, device):
     (x,), fused = leaves(device, (24, 40)), tt.fuse(function)
-    with pytest.warns(UserWarning, match="custom autograd.Function"):
-        for _ in range(2):
-            assert bool((torch.autograd.grad(fused(x).sum(), x)[0] == -1).all())
+    for _ in range(2):
+        assert bool((torch.autograd.grad(fused(x).sum(), x)[0] == -1).all())
     assert torch.equal(tt.fuse(function, strict=True)(x.detach()), function(x))
 
 
@@ -211,8 +208,7 @@ def test_nor_is_the_gradient_of_an_argument_that_it_never_reads(device):
     (unread,), x = leaves(device, (24, 40)), torch.randn(24, 40, dtype=torch.float64, device=device)
     fused = tt.fuse(lambda x, unread: T(Replaced.apply(x, unread) * 2))
     fused(x, unread.detach())
-    with pytest.warns(UserWarning, match="custom autograd.Function"):
-        assert bool((torch.autograd.grad(fused(x, unread).sum(), unread)[0] == 2).all())
+    assert bool((torch.autograd.grad(fused(x, unread).sum(), unread)[0] == 2).all())
 
 
 @pytest.mark.parametrize(
@@ -273,24 +269,76 @@ def test_autograds_zeros_reach_no_kernel_by_their_address(device, launches):
     assert len(launches) >= 5
 
 
-def rounded_behind_autograds_back(x, weight):
-    y = (x * weight).sigmoid()
-    y.data.round_()
-    return T(y)
-
-
-def test_what_eager_saves_differently_runs_eagerly(device):
+def test_it_may_take_a_gradient_itself_or_read_a_tensor_of_inference_mode(device, launches):
     x, weight = leaves(device, (24, 40), (40,))
-    with pytest.warns(UserWarning, match="`data`.*detach"):
-        assert not gradients(tt.fuse(rounded_behind_autograds_back), [x, weight])[0].any()
-    with pytest.warns(UserWarning, match="`grad`"):
-        (found,) = tt.fuse(lambda y, x: torch.autograd.grad(y, x, x, materialize_grads=True))(x * 2, x)
+    (found,) = tt.fuse(lambda y, x: torch.autograd.grad(y, x, x, materialize_grads=True))(x * 2, x)
     assert torch.equal(found, x * 2)
     with torch.inference_mode():
         frozen = x.clone()
-    with pytest.warns(UserWarning, match="inference mode"):
-        (found,) = torch.autograd.grad(tt.fuse(lambda x, w: T((x - 1) * w))(frozen, weight).sum(), weight)
+    (found,) = torch.autograd.grad(tt.fuse(lambda x, w: T((x - 1) * w), strict=True)(frozen, weight).sum(), weight)
     torch.testing.assert_close(found, (x - 1).sum(0))
+    assert len(launches) == 2
+
+
+SEVERAL = {
+    "apart": lambda x, z: (T(x.sin()), T(z.sin())),
+    "one from the other": lambda x, z: (h := x * z, T(h.sin())),
+    "one from a view of the other": lambda x, z: ((h := x * 2 + z)[:4], T(h[2:].sin())),
+    "from one sum": lambda x, z: (T((h := x + 1) * h), T(h.tanh() * z)),
+    "from one split": lambda x, z: [T(part * 2) for part in x.chunk(2)],
+}
+
+
+@pytest.mark.parametrize("name", SEVERAL)
+def test_a_hook_on_a_result_sees_all_of_its_gradient(name, device, launches):
+    def program(wrap):
+        first, second = wrap(SEVERAL[name], strict=True)(*(inputs := leaves(device, (24, 40), (24, 40))))
+        first.register_hook(lambda gradient: gradient * 7)
+        first.retain_grad()
+        (first.sum() + second.square().sum()).backward()
+        return first.grad, [x.grad for x in inputs]
+
+    assert agrees_with_eager(program, launches) >= 3
+
+
+@pytest.mark.parametrize("name", ["apart", "from one sum", "from one split"])
+def test_results_have_backward_passes_of_their_own(name, device, launches):
+    def program(wrap):
+        x, z = leaves(device, (24, 40), (24, 40))
+        first, second = wrap(SEVERAL[name], strict=True)(x, Reversed.apply(z.exp()))
+        first.sum().backward()
+        assert z.grad is None
+        second.sum().backward()
+        return x.grad, z.grad
+
+    assert agrees_with_eager(program, launches) >= 3
+
+
+@pytest.mark.parametrize("name", SEVERAL)
+def test_so_have_their_second_derivatives(name, device, launches):
+    assert torch.autograd.gradgradcheck(tt.fuse(SEVERAL[name], strict=True), leaves(device, (6, 2), (6, 2)))
+    assert launches
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_gradient_of_halves_has_eagers_bits(dtype, device, launches):
+    def program(wrap):
+        inputs = leaves(device, (24, 40), (24, 40), dtype=dtype)
+        return gradients(wrap(lambda x, z: T((x * z - x).relu() * z * 0.3 + x * x)), inputs)
+
+    assert agrees_with_eager(program, launches, rtol=0, atol=0) == 2
+
+
+def test_contiguous_and_permute_give_a_gradient_its_inputs_layout(device, launches):
+    x, given = leaves(device, (64, 128))[0].T, torch.randn(128, 64, dtype=torch.float64, device=device)
+    for call, gradient, kernels in (
+        (tt.contiguous, given, 2),
+        (tt.contiguous, T(given).T, 1),
+        (tt.transpose, T(given), 1),
+    ):
+        launches.clear()
+        (found,) = torch.autograd.grad(call(x), x, gradient)
+        assert torch.equal(found, given) and found.stride() == x.stride() and len(launches) == kernels
 
 
 @pytest.mark.filterwarnings("ignore:Anomaly Detection")

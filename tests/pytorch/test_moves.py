@@ -9,6 +9,7 @@ from support import FP8, T, assert_identical, meta, plan_of, random_bits
 from torch.nn import functional as F
 
 import tma_transpose as tt
+from tma_transpose.targets import survey
 
 
 def rope(x):
@@ -144,15 +145,15 @@ def test_moves_may_come_before_quantize(device, launches):
     assert launches.names == ["tma_transpose_quantize"]
 
 
-def test_joins_of_joins_are_refused_before_they_multiply():
+def test_joins_of_joins_end_a_kernel_before_they_multiply():
     def butterflies(x):
         for stage in range(10):
             low, high = x.view(-1, 2, 2**stage).unbind(1)
             x = torch.stack([low + high, low - high], 1).view(x.shape)
         return x
 
-    with pytest.raises(tt.Unsupported, match=r"it has 1\d{3} or more moves of its tensors, and the limit is 128"):
-        plan_of(butterflies, [meta(64, 1024)])
+    found = survey(butterflies, [meta(64, 1024)])
+    assert 1 < len(found.kernels) <= 10 and not found.left_to_pytorch
 
 
 @pytest.mark.parametrize(

@@ -94,6 +94,7 @@ def random_join(generator):
     join, dim, count = generator.choice([torch.cat, torch.stack]), generator.randrange(rank), generator.randint(2, 5)
     orders = [generator.sample(range(rank), rank) for _ in range(generator.randint(1, 2))]
     ending, seed = generator.choice(["as it is", "flat", "permuted", "added to"]), generator.random()
+    dims = random.Random(seed).sample(range(axes := rank + (join is torch.stack)), axes)
 
     def inputs(dtype, device):
         layouts = (generator.choice(orders) for _ in range(count))
@@ -104,7 +105,7 @@ def random_join(generator):
         joined = join([parts[0] * parts[1], *parts[1:]], dim)
         if ending == "as it is":
             return joined
-        permuted = joined.permute(random.Random(seed).sample(range(joined.ndim), joined.ndim))
+        permuted = joined.permute(dims)
         if ending == "added to":
             return permuted + parts[0].flatten()[0]
         return permuted.flatten() if ending == "flat" else permuted.contiguous()

@@ -1,19 +1,17 @@
-"""A fused function runs once and to its end, and what it keeps is what eager would have kept."""
+"""A fused function runs once and to its end, and what it keeps or hands out is what eager would have."""
 
-import threading
+import gc
 from contextlib import nullcontext
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
-from support import FP8, T, assert_identical
+from support import FP8, T, agrees_with_eager, assert_identical
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 import tma_transpose as tt
-
-quietly = pytest.mark.filterwarnings("ignore:.*runs eagerly")
 
 
 def leaf(device, *shape):
@@ -27,14 +25,14 @@ def with_gradient(function, x):
 class Rotary(nn.Module):
     table = None
 
-    def forward(self, x, last=T):
+    def forward(self, x):
         if self.table is None or len(self.table) < len(x):
-            self.table = torch.arange(len(x), device=x.device).mul(x.new_full((), 0.1)).cos().unsqueeze_(1)
-        return last(x * self.table[: len(x)])
+            self.table = torch.arange(len(x), device=x.device).mul(x.new_full((), 0.1)).cos().unsqueeze(1)
+        return T(x * self.table[: len(x)])
 
 
 class Rebuilt(nn.Module):
-    """The product is refused between its two side effects: `mm` always, and `mul` where it is kept a second time."""
+    """Its product lies between its two side effects."""
 
     rows = None
 
@@ -49,70 +47,86 @@ class Rebuilt(nn.Module):
         return T((x * self.table).sin())
 
 
-def test_a_cache_that_it_builds_gets_its_values(device, launches):
-    module = Rotary()
-    module.forward = tt.fuse(module.forward, strict=True)
-    for rows, kernels in ((16, 0), (16, 1), (32, 1), (16, 2), (32, 3)):
-        x = torch.randn(rows, 64, device=device)
-        torch.testing.assert_close(module(x), (plain := Rotary())(x))
-        torch.testing.assert_close(module.table[:rows], plain.table)
-        assert len(launches) == kernels and type(module.table) is torch.Tensor
+@pytest.mark.parametrize("make", [lambda _: Rotary(), Rebuilt, partial(Rebuilt, product=torch.mul)])
+def test_a_cache_that_it_builds_gets_its_values(make, device, launches):
+    def program(wrap):
+        module = make(device)
+        module.forward = wrap(module.forward)
+        return [(module(torch.randn(rows, 40, device=device)), module.table) for rows in (8, 8, 1, 16, 8)]
+
+    assert agrees_with_eager(program, launches) >= 4
 
 
-def test_a_cache_is_whole_after_a_refusal(device, launches):
-    x, fused = torch.randn(16, 64, device=device), tt.fuse(Rotary.forward)
-    with pytest.warns(UserWarning, match="`softmax`"):
-        for last in (partial(torch.softmax, dim=0), partial(torch.softmax, dim=0), T):
-            torch.testing.assert_close(fused(module := Rotary(), x, last), (plain := Rotary())(x, last))
-            torch.testing.assert_close(module.table, plain.table)
-    assert not launches
-
-
-@pytest.mark.parametrize(("product", "cause"), [(torch.mm, "`mm`"), (torch.mul, "kept beyond the call")])
-def test_a_refusal_between_two_side_effects_skips_neither(product, cause, device, launches):
-    fused = tt.fuse(Rebuilt.forward)
-    with pytest.warns(UserWarning, match=cause):
-        for module in (Rebuilt(device, product), Rebuilt(device, product)):
-            for rows in (8, 1, 8, 4, 8, 8):
-                x = torch.randn(rows, 40, device=device)
-                torch.testing.assert_close(fused(module, x), Rebuilt(device, product)(x))
-    assert len(launches) == 2
-
-
-def test_nor_does_explain():
+def test_so_does_one_that_explain_builds():
     x, module = torch.randn(8, 40), Rebuilt("cpu")
-    assert "`mm`" in tt.explain(module, [x]).reason
+    assert "`mm`" in tt.explain(module, [x]).left_to_pytorch[0]
     assert torch.equal(module(x), Rebuilt("cpu")(x))
 
 
-ENDINGS = {
-    "fused": (T, False),
-    "refused on the way": (lambda y: y.cumsum(0), True),
-    "refused for its result": (lambda y: SimpleNamespace(y=y), True),
-    "refused for its backward pass": (lambda y: T(y // (y + 9)), True),
-}
+def test_a_cache_that_starts_after_a_warm_up_holds_its_own_values(device, launches):
+    def step(x, cache=None):
+        keys = T(x * 2)
+        if cache is not None:
+            keys = torch.cat([*cache, keys], -1) if cache else keys
+            cache[:] = [keys]
+        return keys
+
+    def program(wrap):
+        run, cache = wrap(step, strict=True), []
+        return [run(torch.randn(32, 48, device=device), given) for given in (None, cache, cache, None, cache)], cache
+
+    assert agrees_with_eager(program, launches) == 5
 
 
-@quietly
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("name", ENDINGS)
+@pytest.mark.parametrize("ending", [T, lambda y: y.cumsum(0), lambda y: T(y // (y + 9)), lambda y: y * y.sum().item()])
 @pytest.mark.parametrize("where", ["emulated", "fresh_frontends"])
-def test_it_runs_once_and_to_its_end(where, name, strict, request, launches):
+def test_it_runs_once_and_to_its_end(where, ending, strict, request, launches):
     def function(x):
         log.append("start")
-        result = ending(x.sin())
+        result = ending(x.sin() + 1)
         log.append("end")
         return result
 
     request.getfixturevalue(where)
-    (ending, is_refused), fused, x = ENDINGS[name], tt.fuse(function, strict=strict), leaf("cpu")
+    fused, x = tt.fuse(function, strict=strict), leaf("cpu")
     for _ in range(2):
-        log, expected = [], ending(x.sin())
-        with pytest.raises(tt.Unsupported) if strict and is_refused else nullcontext():
-            found = fused(x)
-            torch.testing.assert_close(getattr(found, "y", found), getattr(expected, "y", expected))
+        log = []
+        with pytest.raises(tt.Unsupported) if strict and ending is not T else nullcontext():
+            torch.testing.assert_close(fused(x), ending(x.sin() + 1))
         assert log == ["start", "end"]
-    assert len(launches) == 2 * (where == "emulated" and not is_refused)
+    assert bool(launches) == (where == "emulated")
+
+
+class Round(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: 3 * gradient)
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (ctx.mark_dirty(x), x.mul_(2))[1])
+    backward = staticmethod(lambda ctx, gradient: 5 * gradient)
+
+
+def test_state_advances_once_before_a_custom_function(device, launches):
+    def program(wrap):
+        def neuron(x):
+            state["v"] = state["v"] * 0.5 + x
+            return Round.apply(state["v"])
+
+        state = {"v": torch.ones(24, 40, device=device)}
+        return with_gradient(wrap(neuron), leaf(device)), state
+
+    assert agrees_with_eager(program, launches) == 1
+
+
+@torch.library.custom_op("tests::noise", mutates_args=())
+def noise(like: torch.Tensor) -> torch.Tensor:
+    return torch.rand_like(like)
+
+
+noise.register_fake(torch.empty_like)
+compiled_helper = torch.compile(lambda x: x.sin() * 2, backend="aot_eager")
 
 
 def with_views(x):
@@ -130,87 +144,71 @@ def in_inference_mode(x):
     return y * total
 
 
-def with_another_default_dtype(x):
-    third = torch.ones(40, device=x.device) / 3
-    torch.set_default_dtype(torch.bfloat16)
-    try:
-        return x.cumsum(0) * third
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
 def with_hooks_that_hold_the_tensor(x):
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
         y = x.sin()
         return y.sin().cumsum(0) * y
 
 
-class Reversed(torch.autograd.Function):
-    forward = staticmethod(lambda ctx, x: (x * 2).cumsum(0))
-    backward = staticmethod(lambda ctx, gradient: -gradient)
+def through_an_unsafe_chunk(x):
+    constant = torch.arange(80.0, device=x.device)
+    constant.unsafe_chunk(2)[0].add_(1)
+    return x * constant[:40]
 
 
-HALF_WAY = {
+def transposed_in_place(alias):
+    def function(x):
+        alias(y := x.detach() * 2, x).t_()
+        return (y + 1) * x.sum()
+
+    return function
+
+
+def in_grad_mode_again(x):
+    with torch.no_grad(), torch.enable_grad():
+        return Round.apply(y := x * 2) + y
+
+
+ON_THE_WAY = {
     "views": with_views,
     "inference mode": in_inference_mode,
-    "default dtype": with_another_default_dtype,
     "hooks": with_hooks_that_hold_the_tensor,
-    "a custom function of an input": Reversed.apply,
-    "a custom function of a temporary": lambda x: Reversed.apply(x.sin()),
-    "vmap of an input": torch.vmap(torch.sum),
-    "vmap of a temporary": lambda x: torch.vmap(torch.sin)(x * 2),
+    "a custom function of an input": Round.apply,
+    "a custom function of a temporary": lambda x: Round.apply(x.sin() * 9),
+    "a custom function in place": lambda x: Doubled.apply(x + 1),
+    "a custom function under enable_grad": in_grad_mode_again,
+    "vmap of an input": lambda x: x * torch.vmap(torch.sum)(x)[:, None],
+    "vmap of a temporary": lambda x: torch.vmap(lambda row: row.sin() + 1)(x * 2),
     "a gradient by torch.func": lambda x: torch.func.grad(lambda y: y.sin().sum())(x * 2),
-    "a checkpoint": lambda x: checkpoint(lambda y: y.sin().cumsum(0).sin(), x.sin(), use_reentrant=False),
-    "a checkpoint of an input": lambda x: x.sin() * checkpoint(lambda y: y.cumsum(0).sin(), x, use_reentrant=False),
+    "a checkpoint": lambda x: checkpoint(lambda y: torch.dropout(y.sin(), 0.5, True), x.sin(), use_reentrant=False),
+    "a compiled helper": lambda x: compiled_helper(x) + x,
+    "DLPack": lambda x: from_dlpack(to_dlpack(x.detach() * 2)) + x,
+    "a custom op of a constant": lambda x: x * noise(torch.zeros_like(x)),
+    "an unsafe chunk of a constant": through_an_unsafe_chunk,
+    "an alias by broadcasting": transposed_in_place(lambda y, x: torch.broadcast_tensors(y, x)[0]),
+    "an alias by as_tensor": transposed_in_place(lambda y, x: torch.as_tensor(data=y)),
+    "a write behind autograd's back": lambda x: ((y := x.sigmoid()).data.round_(), y)[1],
 }
 
 
-@quietly
-@pytest.mark.parametrize("name", HALF_WAY)
+@pytest.mark.parametrize("name", ON_THE_WAY)
 def test_it_goes_on_with_eagers_tensors_and_graph(name, device, launches):
-    fused = tt.fuse(function := HALF_WAY[name])
-    for x in (leaf(device), leaf(device)):
-        torch.testing.assert_close(with_gradient(fused, x), with_gradient(function, x))
-    assert not launches
+    def program(wrap):
+        run = wrap(lambda x: T(ON_THE_WAY[name](x) * 2))
+        return [with_gradient(run, leaf(device)) for _ in range(2)]
+
+    assert agrees_with_eager(program, launches) >= 4
 
 
-@quietly
-def test_a_number_that_changes_is_eagers_before_a_refusal(device, launches):
-    fused, x = tt.fuse(lambda x, k: (x / k).sort().values), torch.randn(24, 40, device=device)
-    for k in (3, 7, 11, 13):
-        assert_identical(fused(x, k), fused.fn(x, k))
-    assert not launches
-
-
-@quietly
-def test_cast_transpose_saturates_and_raises_its_amax_before_a_refusal(device):
+def test_cast_transpose_saturates_and_raises_its_amax_before_pytorch_reads_it(device, launches):
     def function(x, cell):
-        return *tt.cast_transpose(x, FP8, amax=cell), x.to(FP8), cell.sum()
+        return *tt.cast_transpose(x * 2, FP8, amax=cell), cell.sum()
 
     x, cells = torch.randn(48, 64, device=device) * 1000, torch.zeros(2, 1, device=device)
-    with pytest.warns(UserWarning, match="`sum`"):
-        found = tt.fuse(function)(x, cells[0])
+    found = tt.fuse(function)(x, cells[0])
+    assert len(launches) == 1
     for one, expected in zip(found, function(x, cells[1]), strict=True):
         assert_identical(one, expected)
-
-
-@quietly
-def test_a_refusal_fills_no_handle_of_another_thread(device, launches):
-    @tt.fuse
-    def function(x, meanwhile):
-        y = x + 1
-        return meanwhile(y)
-
-    def in_a_thread(y):
-        thread = threading.Thread(target=lambda: found.append(function(other, torch.sum)))
-        thread.start()
-        thread.join()
-        return T(y)
-
-    (x, other), found = torch.randn(2, 24, 40, device=device), []
-    for meanwhile in (T, T, in_a_thread, T):
-        assert torch.equal(function(x, meanwhile), T(x + 1))
-    assert torch.equal(found[0], (other + 1).sum()) and len(launches) == 4
 
 
 class Lazy(nn.Module):
@@ -226,66 +224,38 @@ class Lazy(nn.Module):
         return T((x * self.table).sin())
 
 
-@quietly
 @pytest.mark.parametrize("kind", [Lazy, Rebuilt])
 def test_a_cache_may_be_built_in_a_checkpoint(kind, device, launches):
-    def twice(module):
-        return partial(checkpoint, lambda x: module(module(x).T), use_reentrant=False)
+    """Its recomputation then takes another graph, and must save the same tensors."""
 
-    fused, x = tt.fuse(kind(device), strict=kind is Lazy), leaf(device)
-    for kernels in (3, 6):  # forward, again and backward, for each call that builds nothing
-        launches.clear()
-        torch.testing.assert_close(with_gradient(twice(fused), x), with_gradient(twice(kind(device)), x))
-        assert len(launches) == kernels
+    def program(wrap):
+        module = wrap(kind(device))
+        twice = partial(checkpoint, lambda x: module(module(x).T), use_reentrant=False)
+        return [with_gradient(twice, leaf(device)) for _ in range(2)]
 
-
-@quietly
-def test_so_may_a_tensor_be_kept_on_every_call_there(device, launches):
-    def function(x):
-        kept.append(x > 0)
-        return T((x * kept[-1]).sin())
-
-    kept, fused, x = [], tt.fuse(function), leaf(device)
-    for _ in range(2):
-        found = with_gradient(partial(checkpoint, fused, use_reentrant=False), x)
-        torch.testing.assert_close(found, with_gradient(function, x))
-    assert all(torch.equal(mask, x > 0) for mask in kept) and not launches
+    assert agrees_with_eager(program, launches) >= 12
 
 
 def test_what_a_hook_keeps_is_in_the_graph_of_the_result(device, launches):
-    def seen_through(wrap):
+    def program(wrap):
         model, kept = nn.Sequential(nn.GELU(), nn.PixelShuffle(2)), []
+        run = wrap(model, strict=True)
+        run(x := leaf(device, 2, 4, 8, 8))
         model[0].register_forward_hook(lambda module, args, output: kept.append(output))
-        run = wrap(model)
         for _ in range(2):
             result = run(x)
             kept[-1].retain_grad()
             result.square().sum().backward()
-        return kept, [output.grad for output in kept]
+        return kept, [output.grad for output in kept], x.grad
 
-    x = leaf(device, 2, 4, 8, 8)
-    with pytest.warns(UserWarning, match="`gelu`.*kept beyond the call"):
-        torch.testing.assert_close(seen_through(tt.fuse), seen_through(lambda model: model))
-    assert not launches
+    assert agrees_with_eager(program, launches) >= 5
 
 
 def test_what_it_keeps_and_returns_is_one_tensor(device, launches):
     kept, x = [], torch.randn(24, 40, device=device)
     whole, row = tt.fuse(lambda x: kept.append(y := T(x)) or (y, y[0]), strict=True)(x)
     row.zero_()
-    assert whole is kept[0] and not whole[0].any() and torch.equal(whole[1:], x.T[1:]) and not launches
-
-
-@quietly
-@pytest.mark.parametrize("part", [lambda y: y, lambda y: y.chunk(2)[1]])
-def test_a_tensor_that_is_kept_only_after_its_calls_were_traced_says_so(part, device):
-    fused, x = tt.fuse(lambda x, keep, last: last(keep(y := part(x + 1)) or y)), torch.randn(48, 64, device=device)
-    kept = []
-    for keep in (lambda y: None, kept.append):
-        fused(x, keep, T)
-    fused(-x, lambda y: None, torch.sum)  # nor does it get the values of a later call
-    with pytest.raises(RuntimeError, match="kept from inside a fused function"):
-        kept[0] * 2
+    assert whole is kept[0] and not whole[0].any() and torch.equal(whole[1:], x.T[1:]) and len(launches) == 1
 
 
 def test_a_cache_outlives_the_functions_own_error(device, launches):
@@ -303,5 +273,73 @@ def test_a_cache_outlives_the_functions_own_error(device, launches):
         for _ in range(2):
             with pytest.raises(KeyError, match="its own"):
                 function(x, cache, False)
-        assert torch.equal(function(x, cache, True), function.fn(x, {}, True))
+        launches.clear()
+        assert torch.equal(function(x, cache, True), function.fn(x, {}, True)) and len(launches) == 1
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_keeps_the_constants_that_it_reads(launches):
+    fused = tt.fuse(lambda x: T(x * torch.tensor([float(len(x)), 2.0] * 32, device=x.device)), strict=True)
+    x, graph = torch.ones(128, 64, device="cuda"), torch.cuda.CUDAGraph()
+    expected = fused(x)
+    with torch.cuda.graph(graph):
+        found = fused(x)
+    del fused
+    gc.collect()
+    others = [torch.full((64,), -9.0, device="cuda") for _ in range(5000)]
+    graph.replay()
+    assert torch.equal(found, expected) and len(launches) == 2 and others
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_may_capture_the_first_call_and_its_gradient(launches):
+    fused, graph = tt.fuse(lambda x: T(x.sin() * 3), strict=True), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        found = with_gradient(fused, x := torch.ones(24, 40, device="cuda", requires_grad=True))
+    x.detach().normal_()
+    graph.replay()
+    torch.testing.assert_close(found, with_gradient(fused.fn, x.detach().requires_grad_()))
     assert len(launches) == 2
+
+
+def doubled(x):
+    return T(x * 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_in_a_helper", [False, True])
+def test_work_stays_on_the_stream_that_the_function_chose(is_in_a_helper, launches):
+    """Python runs the lines under a stream, and a function that they call is fused."""
+
+    def function(x):
+        with torch.cuda.stream(side):
+            return doubled(x) if is_in_a_helper else (x * 2).T.contiguous()
+
+    fused, side, x = tt.fuse(function), torch.cuda.Stream(), torch.zeros(512, 512, device="cuda")
+    fused(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(400_000_000)
+        x.fill_(1)
+    found = fused(x)
+    torch.cuda.synchronize()
+    assert bool((found == 2).all()) and len(launches) == 2 * is_in_a_helper
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_its_own", [False, True])
+def test_an_event_comes_after_the_kernel(is_its_own, launches):
+    def function(x):
+        y, event = doubled(x), torch.cuda.Event() if is_its_own else given
+        event.record()
+        return y, event
+
+    fused, given, side = tt.fuse(function), torch.cuda.Event(), torch.cuda.Stream()
+    fused(x := torch.randn(8192, 8192, device="cuda"))
+    torch.cuda._sleep(100_000_000)
+    found, event = fused(x.neg_())
+    with torch.cuda.stream(side):
+        event.wait()
+        corner = found[-8:].clone()
+    torch.cuda.synchronize()
+    assert torch.equal(corner, 2 * x.T[-8:]) and len(launches) == 2

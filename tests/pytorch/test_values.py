@@ -1,12 +1,16 @@
 """Values that depend on how operations meet: promotion, Python numbers, rounding between steps, and long programs."""
 
+from contextlib import suppress
+from functools import partial
+from itertools import product
+
 import pytest
 import torch
-from samples import differing, operands
-from support import T, assert_identical, meta, plan_of
+from samples import differing, operands, report
+from support import T, assert_identical, meta
+from torch.nn import functional as F
 
 import tma_transpose as tt
-from tma_transpose.ir.problem import MAX_OPERATIONS
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.runtime.nvrtc import compile_source
 
@@ -29,8 +33,9 @@ EXACT = {
     ),
     "a hash's multiplier": ([torch.int64], lambda x: x * 0x9E3779B97F4A7C15),
     "a number wraps with the bytes": ([torch.uint8], lambda x: x + 300),
-    "a mask is shifted": ([torch.bool], lambda x: x << 3),
     "a product is rounded before a sum": ([torch.float32] * 3, lambda x, y, z: x * y + z),
+    "each half is rounded": ([torch.bfloat16] * 3, lambda x, y, z: ((x * y + z) * 0.3 - x) * -y),
+    "and overflows": ([torch.float16] * 3, lambda x, y, z: (x * y - z) / y + x),
     "a half is rounded before a floor": ([torch.bfloat16], lambda x: (x * 2.75).floor()),
     "so is each half before that": ([torch.bfloat16] * 2, lambda x, y: (x * y + x - y).round()),
     "and the square within a cube": ([torch.bfloat16], lambda x: (x**3).floor()),
@@ -104,9 +109,53 @@ def test_a_long_program_is_compiled_once_not_for_each_element():
     assert ptx.count("mul.rn.f32") == 200
 
 
-def test_the_longest_has_room_for_a_number_in_every_operation():
-    assert len(plan_of(chain(MAX_OPERATIONS - 2), [meta(64, 64)]).problem.scalars) == MAX_OPERATIONS - 2
+def test_kahan_summation_keeps_its_compensation(device, launches):
+    def function(total, update):
+        return T(update - ((total + update) - total))
+
+    total, update = (
+        torch.randn(2, 48, 64, device=device) * torch.tensor([1, 1e-3], device=device)[:, None, None]
+    ).bfloat16()
+    assert_identical(found := tt.fuse(function, strict=True)(total, update), function(total, update))
+    assert found.any() and len(launches) == 1
 
 
-def test_a_longer_one_is_refused_before_it_is_compiled():
-    assert f"the limit is {MAX_OPERATIONS}" in tt.explain(chain(MAX_OPERATIONS + 2), [meta(64, 64)]).reason
+def test_glu_is_rounded_once(device, launches):
+    x = torch.randn(256, 512, dtype=torch.bfloat16, device=device)
+    assert (tt.fuse(lambda x: T(F.glu(x)), strict=True)(x) != F.glu(x).T).float().mean() < 1e-3 and len(launches) == 1
+
+
+BINARY = "add sub mul div floor_divide fmod remainder pow maximum atan2 lt eq"
+WITH_A_NUMBER = {
+    **{name: getattr(torch, name) for name in BINARY.split()},
+    **{mode: partial(torch.div, rounding_mode=mode) for mode in ("trunc", "floor")},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "kind", [float, partial(torch.tensor, dtype=torch.float32), partial(torch.tensor, dtype=torch.float64)]
+)
+def test_a_number_or_a_scalar_on_the_cpu_is_read_as_a_gpu_reads_it(dtype, kind, launches):
+    def function(x, number, cases):
+        return [T(WITH_A_NUMBER[name](*(x, number)[::order])) for name, order in cases]
+
+    x = torch.cat([operands(dtype)[0], torch.arange(1.0, 1025.0).view(16, 64), torch.full((16, 64), 0.3)]).to(
+        "cuda", dtype
+    )
+    failures = []
+    for number in map(kind, (0.3, 0.001, -3.0)):
+        expected = {}
+        for case in product(WITH_A_NUMBER, (1, -1)):
+            with suppress(RuntimeError, TypeError):  # eager takes no number there
+                expected[case] = function(x, number, [case])[0]
+        for (case, wanted), found in zip(expected.items(), tt.fuse(function)(x, number, list(expected)), strict=True):
+            wrong = differing(found, wanted, 4 * (case[0] in ("pow", "atan2")))
+            failures += report(f"{case} {number}", wrong, found, wanted, [x.T])
+    assert not failures and len(launches) >= 3, "\n".join(failures)
+
+
+def test_what_dynamo_takes_for_an_error_is_eagers(device, launches):
+    mask = torch.rand(32, 48, device=device) > 0.5
+    assert torch.equal(tt.fuse(lambda x: T(x << 3))(mask), mask.T * 8) and not launches

@@ -1,10 +1,18 @@
-"""`fuse` beside torch.compile and torch.export."""
+"""Our calls under torch.compile and torch.export."""
 
+import pytest
 import torch
-from support import T
+from support import FP8, T, assert_identical
 from torch import nn
+from torch.nn import functional as F
 
 import tma_transpose as tt
+from tma_transpose.pytorch.fusing.recording.trees import leaves
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
 
 
 def test_a_fused_forward_is_exported():
@@ -17,11 +25,84 @@ def test_a_fused_forward_is_exported():
     assert torch.equal(torch.export.export(module, (x,)).module()(x), x.relu().T)
 
 
-def test_a_compiled_helper_joins_the_kernel_under_the_manuals_stance(device, launches):
-    helper, x = (
-        torch.compile(lambda x: T(x.relu()), backend="eager", fullgraph=True),
-        torch.randn(32, 48, device=device),
-    )
+@pytest.mark.parametrize("stance", ["default", "force_eager"])
+def test_a_compiled_helper_joins_the_kernel(stance, device, launches):
+    helper, x = torch.compile(lambda x: T(x.relu()), backend="eager"), torch.randn(32, 48, device=device)
     expected = helper(-x)
-    with torch.compiler.set_stance("force_eager"):
+    with torch.compiler.set_stance(stance):
         assert torch.equal(tt.fuse(lambda x: helper(-x), strict=True)(x), expected) and len(launches) == 1
+
+
+def swiglu(x):
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def in_place(x, cell, k):
+    y = F.gelu(x)
+    y[:, :8].mul_(k)
+    return tt.quantize(y.relu_(), (1, 128)).data
+
+
+CASTS = {
+    "quantize": lambda x, cell, k: tt.quantize(swiglu(x), (1, 128)).data_t,
+    "cast_transpose": lambda x, cell, k: tt.cast_transpose(swiglu(x) * k, FP8, 2.0),
+    "an amax": lambda x, cell, k: tt.cast_transpose(F.gelu(swiglu(x)), FP8, 2.0, amax=cell, pad=True),
+    "a length": lambda x, cell, k: tt.quantize(x.view(len(x) // 2, -1) / len(x), (1, 128)).data,
+    "in place": in_place,
+}
+
+
+@pytest.mark.parametrize("name", CASTS)
+def test_a_fused_cast_stays_one_kernel_with_the_same_bytes(name, device, launches):
+    fused, cells = tt.fuse(CASTS[name], strict=True), torch.zeros(2, 1, device=device)
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(lambda *inputs: fused(*inputs), fullgraph=True, backend=backend)
+    for rows, k in ((128, 0.5), (256, 0.75), (384, 1.5)):
+        launches.clear()
+        x = torch.randn(rows, 256, dtype=torch.bfloat16, device=device, requires_grad=True)
+        found, expected = (
+            leaves(torch.Tensor, f(x, cell, k)) for f, cell in zip((compiled, fused), cells, strict=True)
+        )
+        for pair in zip(found, expected, strict=True):
+            assert_identical(*pair)
+        first, second = ({step.op for step in plan.kernel.program.steps} for plan in launches)
+        assert first == second and cells[0] == cells[1]
+
+
+def test_the_compiler_keeps_the_other_results_and_their_gradients(device, launches):
+    def function(x):
+        return (hidden := swiglu(x)), tt.quantize(hidden, (1, 128)).scale
+
+    x = torch.randn(128, 256, device=device, requires_grad=True)
+    found = torch.compile(lambda x: tt.fuse(function)(x * 2), fullgraph=True, backend="aot_eager")(x)
+    assert [plan.problem.program.is_copy for plan in launches] == [False] and not found[1].requires_grad
+    torch.testing.assert_close(*((*ys, *torch.autograd.grad(ys[0].sum(), x)) for ys in (found, function(x * 2))))
+
+
+CALLS = {
+    "permute": lambda x: tt.permute(x, (1, 0)),
+    "transpose with out": lambda x: tt.transpose(x, out=torch.empty_like(x)),
+    "contiguous": lambda x: tt.contiguous(x.T),
+    "channels last": lambda x: tt.contiguous(x.view(2, 64, 8, 16), torch.channels_last).flatten(2).reshape(128, 128),
+    "cast_transpose": lambda x: tt.cast_transpose(x, FP8, 2.0)[1],
+    "with an amax": lambda x: tt.cast_transpose(x, FP8, x.new_ones(1), amax=torch.zeros(1, device=x.device))[1],
+    **{f"quantize {b}": lambda x, b=b: tt.quantize(x, b).data_t for b in ("tensor", "row", (1, 128), (128, 128))},
+    "fuse": tt.fuse(lambda x: tt.quantize(x * 2, (1, 32)).data),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_call_compiles_in_both_passes_of_a_custom_function(name, device, launches):
+    call = CALLS[name]
+
+    class Layer(torch.autograd.Function):
+        # With a `to` that does nothing, torch 2.11 gives any such function a gradient of zero.
+        forward = staticmethod(lambda ctx, x: call(x).to(x.dtype, copy=True))
+        backward = staticmethod(lambda ctx, gradient: call(gradient).to(gradient.dtype))
+
+    x, gradient = torch.randn(2, 128, 128, dtype=torch.bfloat16, device=device).unbind()
+    found = torch.compile(lambda x: Layer.apply(x), fullgraph=True, backend="aot_eager")(x.requires_grad_())
+    found.backward(gradient)
+    assert len(launches) >= 2
+    assert torch.equal(found, call(x.detach()).to(x.dtype)) and torch.equal(x.grad, call(gradient).to(x.dtype))

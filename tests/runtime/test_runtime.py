@@ -10,7 +10,8 @@ import torch
 from support import T, assert_identical, plan_of, summed
 
 import tma_transpose as tt
-from tma_transpose.pytorch import fuse, permute, portable
+from tma_transpose.pytorch import permute, portable
+from tma_transpose.pytorch.fusing import programs
 from tma_transpose.runtime import driver, nvrtc, shape_classes
 from tma_transpose.runtime.binaries import binary_of
 
@@ -162,7 +163,7 @@ def test_ten_thousand_shapes_keep_memory_bounded(adding):
         gc.collect()
         return len(gc.get_objects()), torch.cuda.memory_allocated(), driver.load_function.cache_info().currsize
 
-    assert permute.REMEMBERED_SHAPES < 2000 * 3 // 4 and fuse.REMEMBERED_TRACES < 2000 // 4
+    assert permute.REMEMBERED_SHAPES < 2000 * 3 // 4 and programs.REMEMBERED_SHAPES < 2000 // 4
     objects, on_gpu, modules = run(shapes[:2000])
     later_objects, later_on_gpu, later_modules = run(shapes[2000:])
     assert later_objects - objects < 8000  # a plan that was kept would leave dozens for each shape

@@ -24,10 +24,11 @@ from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import KNOWN_GPUS
 from tma_transpose.planning.layout import laid_out
 from tma_transpose.planning.params import TransposeParams
-from tma_transpose.pytorch import cast, fuse, permute, quantize
-from tma_transpose.pytorch.fusing.execution import Kernel
-from tma_transpose.pytorch.fusing.translation import translate
+from tma_transpose.pytorch import cast, permute, quantize
+from tma_transpose.pytorch.fusing import planners
+from tma_transpose.pytorch.fusing.recording.translation import translate
 from tma_transpose.runtime import call, launch, shape_classes
+from tma_transpose.targets import survey
 from tma_transpose.validators import validate
 
 CPU = torch.device("cpu")
@@ -71,7 +72,8 @@ def random_family(generator):
             return quantize._analyze, (x, tensor([5], torch.int32) if has_groups else None), recipe
         pair = tensor(sizes, FP8), tensor([*sizes[:-2], *sizes[:-3:-1]], FP8)
         scale = tensor([sizes[-2], 1], torch.float32) if has_scales else None
-        return cast._analyze, (x, scale, *(pair if has_target else (None, None))), FP8, flag and has_target
+        amax = tensor([1], torch.float32) if flag and has_target else None
+        return cast._analyze, (x, scale, *(pair if has_target else (None, None)), amax), FP8
 
     longest = generator.choice([10, 14, 18, 22, 26, 32]) / rank
     return arguments, [generator.choice([1, 8, 32]) * round(2 ** generator.uniform(0, longest)) for _ in range(rank)]
@@ -129,12 +131,11 @@ def test_every_shape_that_a_class_admits_has_its_kernels_and_passes_the_validato
 def test_so_does_every_shape_of_a_random_function(part, planning_only, monkeypatch):
     outlines, admitted = [], Counter()
 
-    def noting(classes, outline):
-        outlines.append((translate, [outline.numbers], outline.forms))
-        return None, ()
+    def translating(numbers, forms):
+        outlines.append((translate, [numbers], forms))
+        return translate(numbers, forms)
 
-    monkeypatch.setattr(fuse, "_launching", noting)
-    monkeypatch.setattr(Kernel, "__call__", Mock(side_effect=RuntimeError("it is only planned")))
+    monkeypatch.setattr(planners, "translate", translating)
     for seed in range(FIRST_SEED + 60 * part, FIRST_SEED + 60 * (part + 1)):
         function, generator, classes = random_function(seed), random.Random(seed), {}
         grown = generator.choice(function.layouts[0][0])
@@ -143,8 +144,8 @@ def test_so_does_every_shape_of_a_random_function(part, planning_only, monkeypat
             inputs = [torch.empty_permuted(s, order, dtype=d).requires_grad_(g) for s, d, order, _, g in layouts]
             outlines.clear()
             with suppress(RuntimeError, IndexError, tt.Unsupported):  # many of its lines suit only some sizes
-                tt.fuse(function.compiled(), strict=True)(*inputs)
-            for outline in outlines:
+                survey(function.compiled(), inputs)
+            for outline in outlines[-1:]:
                 alike = classes.setdefault(outline[-1], [])
                 if not (found := [known for known in alike if admits(known, *outline)]):
                     with suppress(tt.Unsupported):

@@ -8,18 +8,14 @@ from support import ROOT
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from tma_transpose.runtime import torch_private as private
+from tma_transpose.runtime.signature import has_memory
 
 
 class Noting(TorchFunctionMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        self.seen.append(function)
         return function(*args, **(kwargs or {}))
 
 
@@ -40,7 +36,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
                 yield ast.unparse(node)
 
     found = {path.name: names for path in (ROOT / "tma_transpose").rglob("*.py") if (names := [*private_names(path)])}
-    assert list(found) == ["torch_private.py"], found
+    assert sorted(found) == ["dynamo_private.py", "torch_private.py"], found
 
 
 def test_every_kind_of_watcher_is_seen():
@@ -61,16 +57,13 @@ def test_every_kind_of_watcher_is_seen():
         assert seen[-1] == (True, False)
 
 
-def test_a_function_mode_is_listed_and_sees_no_grad():
+def test_a_function_mode_is_listed():
     with Noting() as mode:
         assert private.function_modes() == [mode]
-        with torch.no_grad():
-            pass
-    assert private.set_grad_enabled in mode.seen
 
 
 def test_a_hollow_tensor_has_a_layout_and_no_values():
-    layout = private.lazily_signed(torch.empty(9, 6, dtype=torch.complex64, device="meta")[1:5].T, True, True)
+    layout = private.set_signs(torch.empty(9, 6, dtype=torch.complex64, device="meta")[1:5].T, True, True)
     x = private.Hollow.like(layout, torch.device("cpu"))
     assert (x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg(), x.is_cpu) == (
         (6, 4),
@@ -78,7 +71,7 @@ def test_a_hollow_tensor_has_a_layout_and_no_values():
         6,
         *[True] * 3,
     )
-    with pytest.raises(RuntimeError, match="has no values"):
+    with pytest.raises(RuntimeError, match="needs the values"):
         x.clone()
     with private.FakeTensorMode():
         assert torch.empty(2, device="cuda").is_cuda
@@ -96,36 +89,16 @@ def test_a_mode_is_pushed_for_one_thread_and_can_be_passed_by():
     assert private.is_mutating(torch.ops.aten.neg_.default) and not private.is_mutating(torch.ops.aten.neg.default)
 
 
-def test_remarks_are_what_a_mode_sees():
-    with Noting() as mode, torch.profiler.record_function("a label"):
-        torch._assert(True, "a check")
-    assert set(mode.seen) == private.REMARKS
-
-
 def test_tensors_with_no_memory():
     x = torch.ones(2, requires_grad=True)
     (zeros,) = torch.autograd.grad(x.sgn().sum(), x)
     assert private.is_zero(zeros) and not private.is_zero(zeros.clone())
-    assert [private.has_memory(one) for one in (x, zeros, x.to_sparse())] == [True, False, False]
-
-
-def test_autocast_is_seen_on_both_devices():
-    assert not private.is_any_autocast_enabled()
-    for device in ("cpu", "cuda"):
-        torch.set_autocast_enabled(device, True)
-        is_seen = private.is_any_autocast_enabled()
-        torch.set_autocast_enabled(device, False)
-        assert is_seen
+    assert [has_memory(one) for one in (x, zeros, x.to_sparse())] == [True, False, False]
 
 
 def test_autocast_can_be_passed_by():
     with torch.autocast("cpu"), private.without_autocast():
         assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32
-
-
-def test_trees():
-    leaves, structure = private.tree_flatten({"a": [1, "b"], "c": (2,)})
-    assert leaves == [1, "b", 2] and private.tree_unflatten([7, 8, 9], structure) == {"a": [7, 8], "c": (9,)}
 
 
 def test_the_fast_paths_exist_in_a_build_for_cuda():
@@ -144,39 +117,12 @@ def test_the_fast_paths_agree_with_the_public_ones():
     assert (x.shape, x.stride(), x.dtype, x.is_cuda) == ((4, 6), (1, 8), torch.float16, True)
 
 
-def test_a_hollow_tensor_takes_a_real_ones_place_in_the_graph():
-    x = torch.ones(3, requires_grad=True)
-    hollow, real = private.Hollow.like(x, x.device), x * 2
-    assert private.is_held_by_autograd(real) and not private.is_held_by_autograd(hollow)
-    result = real[1:].sum()
-    hollow.become(real)
-    assert type(hollow) is torch.Tensor and hollow.data_ptr() == real.data_ptr() and not real.requires_grad
-    assert torch.autograd.grad(result, hollow)[0].tolist() == [0, 1, 1]
-
-
-def test_a_function_mode_sees_the_calls_between_its_push_and_its_pop():
-    private.push_function_mode(mode := Noting())
-    x, count = torch.ones(1), private.function_mode_count()
-    assert private.pop_function_mode() is mode and -x < 0 and mode.seen == [torch.ones] and count == 1
-
-
-def test_a_custom_function_holds_its_arguments():
-    class Asking(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: torch.tensor(private.is_held_by_autograd(x)))
-
-    assert Asking.apply(torch.ones(3, requires_grad=True))
-
-
-@pytest.mark.parametrize("debug", [False, True])
-def test_a_recomputation_names_its_checkpoint(debug):
-    def function(x):
-        seen.append(private.checkpoint_of(private.saved_tensor_hooks()))
-        return x.sin()
-
-    seen, x = [], torch.ones(3, requires_grad=True)
-    checkpoint(function, x, use_reentrant=False, debug=debug).sum().backward()
-    with torch.autograd.graph.save_on_cpu():
-        function(x)
-    function(x)
-    (first, none), (again, recomputation), *others = seen
-    assert first is again and none is None and recomputation is not None and others == [None, None]
+def test_only_a_selective_checkpoint_is_passed_by():
+    caching, _ = create_selective_checkpoint_contexts([])
+    with caching:
+        assert private.is_observed() and not private.is_watched()
+        with NotingOps():
+            assert private.is_watched()
+    with NotingOps(), caching:
+        assert private.is_watched()
+    assert not private.is_observed()

@@ -34,7 +34,7 @@ OPERATIONS = {
     "neg": _op(1, 1, NUMBERS, "negated({0})"),
     "abs": _op(1, 1, NUMBERS, "magnitude({0})", "real", bool="{0}"),
     "sign": _op(1, 3, SIGNED, "({0} > 0) - ({0} < 0)", bool="{0}", complex="direction({0})"),
-    "relu": _op(1, 1, SIGNED, "larger({0}, decltype({0})(0))"),
+    "relu": _op(1, 1, SIGNED, "larger({0}, decltype({0})())"),
     "add": _op(2, 1, NUMBERS, "plus({0}, {1})", bool="{0} || {1}"),
     "sub": _op(2, 1, NUMBERS, "minus({0}, {1})"),
     "mul": _op(2, 1, NUMBERS, "times({0}, {1})", bool="{0} && {1}"),
@@ -43,6 +43,7 @@ OPERATIONS = {
     "reciprocal": _op(1, 8, INEXACT, "inverse({0})"),
     "div": _op(2, 10, NUMBERS, "quotient({0}, {1})"),  # of integers, towards zero
     "floor_div": _op(2, 60, SIGNED, "floorQuotient({0}, {1})"),
+    "floor_div_by_number": _op(2, 52, FLOATS, "floorQuotient<true>({0}, {1})"),  # through its reciprocal
     "fmod": _op(2, 40, SIGNED, "modulo({0}, {1})"),
     "remainder": _op(2, 45, SIGNED, "floorModulo({0}, {1})"),
     "pow": _op(2, 70, NUMBERS, "power({0}, {1})", bool="{0} || !{1}"),

@@ -105,28 +105,39 @@ def gcd(*numbers: Any) -> int:
 def replay(function: Callable[..., Result], numbers: Sequence[int]) -> Callable[..., Result | None]:
     """Gives what `function` would, or None for numbers on which it might act otherwise than on these.
 
-    Its result is a tuple of integers, or of such tuples, and so on.
+    Its result is a tuple, which may hold tuples. Whatever in them is no Symbol is the same for all numbers.
     """
     tape: Tape = {}
     names = [f"n{place}" for place in range(len(numbers))]
     result = function(*(Symbol(number, name, tape) for number, name in zip(numbers, names, strict=True)))
     needed: set[str] = set()
-    lines = [f"return {_spelt(result, needed)}"]
+    scope: dict[str, Any] = {"gcd": math.gcd, "inf": math.inf}
+    lines = [f"return {_spelt(result, needed, scope) or _kept(result, scope)}"]
     for (form, operands), named in reversed(tape.items()):
         if named is None or named[0] in needed:
             needed.update(operands)
             text = form.format(*operands)
             lines.append(f"if not {text}: return None" if named is None else f"{named[0]} = {text}")
-    scope: dict[str, Any] = {"gcd": math.gcd, "inf": math.inf}
     exec("\n    ".join([f"def replayed({', '.join(names)}):", *reversed(lines)]), scope)
     replayed: Callable[..., Result | None] = scope["replayed"]
     return replayed
 
 
-def _spelt(result: Any, names: set[str]) -> str:
-    if isinstance(result, tuple):
-        return f"({''.join(_spelt(item, names) + ', ' for item in result)})"
-    names.add(name := _name(result))
+def _spelt(result: Any, names: set[str], scope: dict[str, Any]) -> str | None:
+    """None if it has no Symbol."""
+    if type(result) is Symbol:
+        names.add(result.name)
+        return result.name
+    if not isinstance(result, tuple) or not any(spelt := [_spelt(item, names, scope) for item in result]):
+        return None
+    items = "".join(f"{text or _kept(item, scope)}, " for text, item in zip(spelt, result, strict=True))
+    return f"{'' if type(result) is tuple else _kept(type(result), scope)}({items})"
+
+
+def _kept(constant: Any, scope: dict[str, Any]) -> str:
+    if type(constant) is int:
+        return str(constant)
+    scope[name := f"k{len(scope)}"] = constant
     return name
 
 

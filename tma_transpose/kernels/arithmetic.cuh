@@ -67,6 +67,19 @@ __device__ inline float smaller(float a, float b) { return minOrNan(a, b); }
 __device__ inline double larger(double a, double b) { return a != a ? a : b != b ? b : fmax(a, b); }
 __device__ inline double smaller(double a, double b) { return a != a ? a : b != b ? b : fmin(a, b); }
 
+#define HALF_ARITHMETIC(T)                                                            \
+  __device__ inline T plus(T a, T b) { return {sumOf##T(a.bits, b.bits)}; }           \
+  __device__ inline T minus(T a, T b) { return {differenceOf##T(a.bits, b.bits)}; }   \
+  __device__ inline T times(T a, T b) { return {productOf##T(a.bits, b.bits)}; }      \
+  __device__ inline T larger(T a, T b) { return {maxOf##T(a.bits, b.bits)}; }         \
+  __device__ inline T smaller(T a, T b) { return {minOf##T(a.bits, b.bits)}; }        \
+  __device__ inline T negated(T x) { return {negativeOf##T(x.bits)}; }
+HALF_ARITHMETIC(Half)
+HALF_ARITHMETIC(BFloat)
+
+// The upper of a pair is a float as it stands.
+__device__ inline float roundedToBFloat(float x) { return bitCast<float>(pairOfBFloats(0.f, x)); }
+
 // Whether a division that left this rest was rounded up.
 template <class T> __device__ inline bool overshoots(T rest, T divisor) {
   return rest != 0 && (rest < 0) != (divisor < 0);
@@ -78,10 +91,11 @@ template <class T> __device__ inline T floorModulo(T a, T b) {
 }
 
 // floor(a / b) would be one too high where the quotient rounds up to a whole number, as in 1 // 0.1.
-template <class T> __device__ inline T floorQuotient(T a, T b) {
+template <bool kByInverse = false, class T> __device__ inline T floorQuotient(T a, T b) {
   T rest = modulo(a, b);
   if constexpr (kIsFloat<T>) {
-    T nearly = (a - rest) / b - overshoots(rest, b), whole = floor(nearly);
+    T nearly = (kByInverse && !isinf(1 / b) ? (a - rest) * (1 / b) : (a - rest) / b) - overshoots(rest, b);
+    T whole = floor(nearly);
     return b == 0 ? a / b : nearly == 0 ? copysign(T(0), a / b) : whole + (nearly - whole > T(0.5));
   } else {
     return minus(quotient(a, b), T(overshoots(rest, b)));

@@ -177,6 +177,25 @@ __device__ inline unsigned halvesOfE4M3s(unsigned short pair) {
   return halves;
 }
 
+// Arithmetic on the bits of halves. Each rounds once, and is never fused with the next.
+#define OF_TWO_HALVES(name, instruction)                                      \
+  __device__ inline unsigned short name(unsigned short a, unsigned short b) { \
+    asm(instruction " %0, %0, %1;" : "+h"(a) : "h"(b));                       \
+    return a;                                                                 \
+  }
+#define OF_HALVES(T, format)                                          \
+  OF_TWO_HALVES(sumOf##T, "add.rn." format)                           \
+  OF_TWO_HALVES(differenceOf##T, "sub.rn." format)                    \
+  OF_TWO_HALVES(productOf##T, "mul.rn." format)                       \
+  OF_TWO_HALVES(maxOf##T, "max.NaN." format)                          \
+  OF_TWO_HALVES(minOf##T, "min.NaN." format)                          \
+  __device__ inline unsigned short negativeOf##T(unsigned short x) {  \
+    asm("neg." format " %0, %0;" : "+h"(x));                          \
+    return x;                                                         \
+  }
+OF_HALVES(Half, "f16")
+OF_HALVES(BFloat, "bf16")
+
 // Two floats, rounded to nearest even, `low` in the low bits. The fp8 types saturate.
 #define PAIR_OF(name, Pair, constraint, format)                                           \
   __device__ inline Pair name(float low, float high) {                                    \

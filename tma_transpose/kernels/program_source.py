@@ -10,6 +10,7 @@ from tma_transpose.ir.problem import Program, Step
 # A kernel holds up to 256 copies of an inlined program, and compiling takes the square of its length.
 # Past this many instructions, a call costs little beside the program.
 MAX_INLINED_COST = 200
+IN_HALVES = "add", "sub", "mul", "max", "min", "relu", "neg"
 
 
 def program_source(program: Program) -> Iterator[str]:
@@ -40,7 +41,18 @@ def unconverted(program: Program, result: int) -> int:
     """The step that `apply` hands to an output. A last cast is left to the store, which rounds floats in pairs."""
     step = program.steps[result]
     is_packed = step.op == "cast" and program.steps[step.sources[0]].dtype == widened(step.dtype) == "float32"
-    return step.sources[0] if is_packed else result
+    return step.sources[0] if is_packed and _in_halves(step, program.steps) is None else result
+
+
+def _in_halves(cast: Step, steps: Sequence[Step]) -> str | None:
+    """For a float32 operation between two casts. One instruction on the halves themselves gives the same bits."""
+    step = steps[cast.sources[0]]
+    if cast.dtype not in ("float16", "bfloat16") or step.op not in IN_HALVES or step.dtype != "float32":
+        return None
+    halves = [steps[source].sources[0] for source in step.sources if steps[source].op == "cast"]
+    if [steps[half].dtype for half in halves] != [cast.dtype] * len(step.sources):
+        return None
+    return OPERATIONS[step.op].cuda["float"].format(*(f"x{half}" for half in halves))
 
 
 def _type(step: Step) -> str:
@@ -60,7 +72,12 @@ def _expression(step: Step, steps: Sequence[Step]) -> str:
         return _converted(*_literal(step.number), step.dtype)
     found = [steps[source].dtype for source in step.sources]
     if step.op == "cast":
-        return _converted(f"x{step.sources[0]}", found[0], step.dtype)
+        rounding = steps[step.sources[0]]
+        if (step.dtype, rounding.op, rounding.dtype) == ("float32", "cast", "bfloat16") and not _in_halves(
+            rounding, steps
+        ):
+            return f"roundedToBFloat(convert<float>(x{rounding.sources[0]}))"
+        return _in_halves(step, steps) or _converted(f"x{step.sources[0]}", found[0], step.dtype)
     wanted = operand_dtypes(step.op, step.dtype, found)
     operands = map(_converted, (f"x{source}" for source in step.sources), found, wanted)
     text = OPERATIONS[step.op].cuda[DTYPES[wanted[-1]].kind].format(*operands)

@@ -19,7 +19,7 @@ from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.shape_classes import ShapeClasses
-from tma_transpose.runtime.signature import PLAIN_TYPES, info_of, is_lazy, require_plain, signature
+from tma_transpose.runtime.signature import PLAIN_TYPES, info_of, is_lazy, require_memory, require_plain, signature
 
 REMEMBERED_SHAPES = 256
 
@@ -80,6 +80,8 @@ class ScheduledFusion:
         renderer, device = replace(FLAG_RENDERER, options=options), self._device(key)
         tensors = [item if isinstance(item, tuple) else None for item in key]
         scalars = tuple(None if isinstance(item, tuple) else item for item in key)
+        for tensor in filter(None, tensors):
+            require_memory(tensor)
         try:
             if self._graph.is_dynamic:  # nvFuser lays out its outputs anew for each shape, and takes no symbols
                 return Call(self._analyze(*tensors, scalars), device, self._classes.params, renderer)

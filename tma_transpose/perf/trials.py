@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from tma_transpose.ir.analysis import Analysis
-from tma_transpose.ir.problem import span
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer
 from tma_transpose.perf.checking import WrongResult, same_bits
@@ -19,6 +18,7 @@ from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime.binaries import Binary, binary_of
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.launch import launcher_of
+from tma_transpose.runtime.signature import laid_out_copy
 
 
 def compile_plans(plans: Iterable[Plan], renderer: Renderer = OWN_RENDERER) -> list[Binary]:
@@ -60,7 +60,7 @@ class Trials:
         self._device, self._consumer = device_of(arguments), consumer
         self._sets = []
         for _ in range(set_count(moved_bytes)):
-            inputs = [_copied(x) if place in sources else x for place, x in enumerate(arguments)]
+            inputs = [laid_out_copy(x) if place in sources else x for place, x in enumerate(arguments)]
             outputs = [
                 torch.empty_strided(t.sizes, t.strides, dtype=getattr(torch, t.dtype), device=self._device)
                 for t in (result.tensor for result in analysis.results)
@@ -100,10 +100,3 @@ class Trials:
 
 def _memory(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device=x.device).set_(x.untyped_storage())
-
-
-def _copied(x: Tensor) -> Tensor:
-    """With the same strides, and the same address modulo 16."""
-    length, lead = span(x.shape, x.stride()), x.data_ptr() % 16 // x.itemsize
-    memory = x.new_empty(lead + length)[lead:].copy_(x.detach().as_strided([length], [1]))
-    return memory.as_strided(x.shape, x.stride())

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from tma_transpose.ir.problem import MAX_ALIGNMENT, dense_strides, span
+from tma_transpose.pytorch.fusing.recording import trees
 from tma_transpose.pytorch.portable import refuse_array
 from tma_transpose.runtime.shape_classes import replaying_new_classes
-from tma_transpose.runtime.torch_private import tree_flatten
 
 
 def compile_ahead(
@@ -33,7 +33,7 @@ def compile_ahead(
     with replaying_new_classes():
         for length in sizes:
             given = [x if axis is None else _zeros_like(x, axis, length) for x, axis in zip(inputs, axes, strict=True)]
-            results = [y for y in tree_flatten(fn(*given))[0] if isinstance(y, Tensor) and y.requires_grad]
+            results = [y for y in trees.leaves(Tensor, fn(*given)) if y.requires_grad]
             leaves = [x for x, axis in zip(given, axes, strict=True) if axis is not None and x.requires_grad]
             if results and leaves:
                 torch.autograd.grad(results, leaves, list(map(torch.zeros_like, results)), allow_unused=True)

@@ -13,10 +13,15 @@ from tma_transpose.ir.dtypes import DTYPES
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.problem import Scalar, dense_strides
 from tma_transpose.pytorch import shards
-from tma_transpose.pytorch.fusing.steps import saturating_cast
-from tma_transpose.pytorch.fusing.tracing import current_trace
-from tma_transpose.pytorch.permute import REMEMBERED_SHAPES, check_out, new_output, permute, refuse_overlap, transpose
-from tma_transpose.pytorch.portable import call_or_none, is_direct, is_dtensor, refuse_array, require_tensor
+from tma_transpose.pytorch.permute import REMEMBERED_SHAPES, check_out, new_output, refuse_overlap, transpose
+from tma_transpose.pytorch.portable import (
+    call_or_none,
+    is_being_fused,
+    is_direct,
+    is_dtensor,
+    refuse_array,
+    require_tensor,
+)
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import Signature, bytes_of, dtype_name, info_of, is_lazy, signature
 
@@ -49,6 +54,8 @@ def cast_transpose(
             "cast_transpose casts a floating-point tensor of 2 or more dimensions to a floating-point dtype, "
             f"each with one number in an element, and got {x.dtype} of shape {tuple(x.shape)} to {dtype}"
         )
+    if isinstance(scale, float) and is_being_fused():  # Dynamo would follow the function anew for each float of an op's
+        scale = torch.scalar_tensor(scale, dtype=torch.float64, device="cpu")
     refuse_array(scale, "scale")
     tensor, number = (scale, 1.0) if isinstance(scale, Tensor) else (None, 1.0 if scale is None else float(scale))
     if tensor is not None:
@@ -62,11 +69,6 @@ def cast_transpose(
         _check_pair(x, dtype, out, pad)
     elif is_dtensor(x):
         return _cast_shards(x, dtype, tensor, number, amax, pad)
-    elif not is_direct(x) and (trace := current_trace()) is not None:
-        if amax is not None:
-            trace.raise_amax(amax, x)
-        cast = _cast(x, dtype, tensor, number)
-        return permute(cast, _orders(x)[0], pad=True) if pad else cast.contiguous(), transpose(cast, pad=pad)
     elif amax is not None or pad:
         out = [new_output(x, dims, pad, dtype) for dims in _orders(x)]
     else:
@@ -116,15 +118,13 @@ def _working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def _cast(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> Tensor:
+def scaled_cast(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float, saturates: bool = False) -> Tensor:
+    """In PyTorch's operations. `saturates` says that the cast itself does, as a kernel's does to every fp8 but e8m0."""
     working = _working_dtype(x.dtype)
     product = x.to(working) * (number if scale is None else scale.to(working))
-    if dtype.itemsize > 1:
-        return product.to(dtype)
-    if dtype == torch.float8_e8m0fnu or current_trace() is None:  # the one fp8 type at which a kernel does not saturate
-        return saturating_cast(product, dtype)
-    cast: Tensor = torch.overrides.handle_torch_function(saturating_cast, (), product, dtype)
-    return cast
+    if dtype.itemsize == 1 and (dtype == torch.float8_e8m0fnu or not saturates):
+        product = product.clamp(torch.finfo(dtype).min, torch.finfo(dtype).max)
+    return product.to(dtype)
 
 
 def _cast_shards(
@@ -150,10 +150,14 @@ def _on_one_device(x: Tensor, scale: Tensor | None, number: float) -> tuple[Tens
     return (None, scale.item()) if scale is not None and scale.device != x.device else (scale, number)
 
 
+def _signature_of(x: Tensor | None) -> Signature | None:
+    return None if x is None else signature(x)
+
+
 def _run(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> tuple[Tensor, Tensor]:
     scale, number = _on_one_device(x, scale, number)
-    if (call := _planned(signature(x), dtype, None if scale is None else signature(scale))) is None:
-        cast = x.new_empty(x.shape, dtype=dtype).copy_(_cast(x, dtype, scale, number))
+    if (call := _planned(signature(x), dtype, _signature_of(scale))) is None:
+        cast = x.new_empty(x.shape, dtype=dtype).copy_(scaled_cast(x, dtype, scale, number))
         return cast, transpose(cast)
     cast, transposed = call([x, number if scale is None else scale])
     return cast, transposed
@@ -164,11 +168,11 @@ def _run_into(x: Tensor, scale: Tensor | None, number: float, amax: Tensor | Non
     _refuse_shared_memory(written)
     scale, number = _on_one_device(x, scale, number)
     targets = signature(out), signature(out_t)
-    call = _planned(signature(x), out.dtype, None if scale is None else signature(scale), targets, amax is not None)
+    call = _planned(signature(x), out.dtype, _signature_of(scale), targets, _signature_of(amax))
     if call is not None:
         call([x, number if scale is None else scale, *written.values()])
         return
-    cast = _cast(x, out.dtype, scale, number)
+    cast = scaled_cast(x, out.dtype, scale, number)
     if amax is not None and x.numel():
         amax.clamp_(min=x.float().abs().amax())
     out.copy_(cast)
@@ -194,9 +198,9 @@ def _planned(
     dtype: torch.dtype,
     scale: Signature | None,
     targets: tuple[Signature | None, Signature | None] = (None, None),
-    has_amax: bool = False,
+    amax: Signature | None = None,
 ) -> Call | None:
-    return call_or_none(_analyze, (source, scale, *targets), dtype, has_amax)
+    return call_or_none(_analyze, (source, scale, *targets, amax), dtype)
 
 
 def _analyze(
@@ -204,11 +208,13 @@ def _analyze(
     scale: Signature | None,
     out: Signature | None,
     out_t: Signature | None,
+    amax: Signature | None,
     dtype: torch.dtype,
-    has_amax: bool,
 ) -> Analysis:
     """The call's inputs are x, the scale, the two targets and the amax."""
     shape, working, expressions = tuple(source[0]), dtype_name(_working_dtype(source[2])), Expressions()
+
+    has_amax = amax is not None
 
     def load(position: int, key: Signature) -> Value:
         return expressions.cast(expressions.load(position, info_of(key)), working)
@@ -229,6 +235,8 @@ def _analyze(
 
 @torch.library.custom_op("tma_transpose::cast_transpose", mutates_args=())
 def _cast_transpose_op(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> tuple[Tensor, Tensor]:
+    if scale is not None:
+        _check_scale(x, scale)
     return _run(x, dtype, scale, number)
 
 
@@ -237,6 +245,14 @@ def _new_outputs(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: fl
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(x.mT.shape, dtype=dtype)
 
 
-_cast_transpose_out_op = torch.library.custom_op(
-    "tma_transpose::cast_transpose_out", _run_into, mutates_args=("amax", "out", "out_t")
-)
+@torch.library.custom_op("tma_transpose::cast_transpose_out", mutates_args=("amax", "out", "out_t"))
+def _cast_transpose_out_op(
+    x: Tensor, scale: Tensor | None, number: float, amax: Tensor | None, out: Tensor, out_t: Tensor
+) -> None:
+    """A stored graph may bring tensors that `cast_transpose` has not seen."""
+    if scale is not None:
+        _check_scale(x, scale)
+    if amax is not None:
+        _check_amax(x, amax)
+    _check_pair(x, out.dtype, (out, out_t), False)
+    _run_into(x, scale, number, amax, out, out_t)

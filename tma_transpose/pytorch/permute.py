@@ -15,11 +15,10 @@ from tma_transpose.ir.analysis import Analysis, Result, analyze_permute
 from tma_transpose.ir.expressions import TensorInfo
 from tma_transpose.ir.problem import overlaps_itself
 from tma_transpose.planning.gpu import VECTOR_BYTES
-from tma_transpose.pytorch.portable import call_or_none, is_dtensor, require_tensor
+from tma_transpose.pytorch.portable import call_or_none, is_dense, is_dtensor, require_tensor
 from tma_transpose.runtime.call import Call
-from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, info_of, is_lazy, signature
+from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, has_memory, info_of, is_lazy, signature
 from tma_transpose.runtime.torch_private import (
-    has_memory,
     is_below_autograd,
     is_observed,
     is_transformed,
@@ -50,7 +49,7 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
             increment_version(out)
             return out
     require_tensor(x)
-    if x.layout is not strided or x.is_nested or x.is_quantized:
+    if not is_dense(x) or x.is_quantized:
         raise ValueError("x is sparse, nested or quantized, and only a dense tensor has strides to permute")
     order = _checked_dims(dims, x.dim())
     if out is not None:
@@ -108,11 +107,10 @@ def _is_bare(x: Tensor) -> bool:
 
 
 def _copy(x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:
-    address = x.data_ptr()  # `signature` is spelt out, to keep the host time under an eager call's
-    if (call := _planned((x.shape, x.stride(), x.dtype, x.device, address & 15), dims, pad, None)) is None:
+    if (call := _planned(signature(x), dims, pad, None)) is None:
         return _copy_in_torch(new_output(x, _checked_dims(dims, x.dim()), pad), x.permute(dims))
     out = call.new_result(0)
-    call.launch((address, out.data_ptr()))
+    call.launch((x.data_ptr(), out.data_ptr()))
     return out
 
 
@@ -233,16 +231,18 @@ def _permute_out_op(x: Tensor, dims: Sequence[int], out: Tensor) -> None:
 
 
 def _remember_dims(ctx: Any, inputs: tuple[Tensor, Sequence[int], bool], output: Tensor) -> None:
-    ctx.dims = inputs[1]
+    ctx.dims, ctx.strides = inputs[1], inputs[0].stride()
 
 
 def _permute_back(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-    inverse = _inverse([dim % len(ctx.dims) for dim in ctx.dims])
-    if gradient.layout is not strided:
-        return gradient.permute(inverse), None, None
+    """It gets x's order of axes, or autograd would transpose it once more, on its way into `.grad`."""
+    view = gradient.permute(_inverse([dim % len(ctx.dims) for dim in ctx.dims]))
+    order = sorted(range(len(ctx.dims)), key=lambda dim: -ctx.strides[dim])
+    if gradient.layout is not strided or (inside_out := view.permute(order)).is_contiguous():
+        return view, None, None
     if not is_compiling() and _is_bare(gradient) and has_memory(gradient):
-        return permute(gradient, inverse), None, None
-    return torch.ops.tma_transpose.permute(gradient, inverse, False), None, None
+        return permute(view, order).permute(_inverse(order)), None, None
+    return torch.ops.tma_transpose.permute(inside_out, sorted(order), False).permute(_inverse(order)), None, None
 
 
 class _Permute(torch.autograd.Function):
@@ -250,7 +250,7 @@ class _Permute(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:
-        ctx.dims = dims
+        ctx.dims, ctx.strides = dims, x.stride()
         return _copy(x, dims, pad)
 
     backward = staticmethod(_permute_back)

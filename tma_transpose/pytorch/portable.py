@@ -13,7 +13,7 @@ from tma_transpose.errors import FaultWarning, KernelFault, SetupError, Unsuppor
 from tma_transpose.runtime import launch, nvrtc
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.shape_classes import Analyze, ShapeClasses, Tensors
-from tma_transpose.runtime.signature import PLAIN_TYPES, is_lazy
+from tma_transpose.runtime.signature import PLAIN_TYPES, is_lazy, require_memory
 from tma_transpose.runtime.torch_private import is_observed
 
 logger = logging.getLogger("tma_transpose")
@@ -26,7 +26,7 @@ def has_kernels(device: torch.device) -> bool:
         launch.gpu_of(device)
         nvrtc.library()
     except (Unsupported, SetupError) as refusal:
-        _report(refusal)
+        report(refusal)
         return False
     return True
 
@@ -35,14 +35,18 @@ def call_or_none(analyze: Analyze, tensors: Tensors, *settings: Hashable) -> Cal
     """As `ShapeClasses.call_for`, or None where PyTorch is to run it."""
     assert tensors[0] is not None
     shape, _, _, device, _ = tensors[0]
+    if 0 in shape or not has_kernels(device):
+        return None
+    for tensor in filter(None, tensors):
+        require_memory(tensor)
     try:
-        return CLASSES.call_for(device, analyze, tensors, *settings) if has_kernels(device) and 0 not in shape else None
+        return CLASSES.call_for(device, analyze, tensors, *settings)
     except (Unsupported, SetupError, KernelFault) as refusal:
-        _report(refusal)
+        report(refusal)
         return None
 
 
-def _report(refusal: Exception) -> None:
+def report(refusal: Exception) -> None:
     if isinstance(refusal, KernelFault):
         warnings.warn(f"PyTorch runs this call: {refusal}", FaultWarning, stacklevel=2)
     elif isinstance(refusal, SetupError):
@@ -73,6 +77,16 @@ def is_direct(*tensors: torch.Tensor | None) -> bool:
     if torch.compiler.is_compiling() or is_observed():
         return False
     return all(x is None or (type(x) in PLAIN_TYPES and not is_lazy(x)) for x in tensors)
+
+
+def is_being_fused() -> bool:
+    """Where Dynamo follows a function for `fuse`, it answers this call with True."""
+    return False
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    """Dynamo takes no sparse tensor, and lets no backward pass ask for a layout."""
+    return (torch.compiler.is_dynamo_compiling() or x.layout is torch.strided) and not x.is_nested
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:

@@ -15,7 +15,7 @@ from tma_transpose.ir.recipes import Recipe
 from tma_transpose.pytorch import shards
 from tma_transpose.pytorch.permute import REMEMBERED_SHAPES
 from tma_transpose.pytorch.portable import call_or_none, is_direct, is_dtensor
-from tma_transpose.pytorch.quantize_checks import check_tensors, checked_floor, checked_recipe
+from tma_transpose.pytorch.quantize_checks import check_tensors, checked_floor, checked_maxima, checked_recipe
 from tma_transpose.pytorch.quantize_in_torch import quantize_in_torch
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import Signature, info_of, signature
@@ -113,7 +113,8 @@ def _run(x: Tensor, recipe: Recipe, floor: float, offsets: Tensor | None, maxima
     call = _planned(signature(x), recipe, None if offsets is None else signature(offsets))
     if call is None:
         return quantize_in_torch(x, recipe, floor, offsets, maxima)
-    return call([x, floor, offsets, *(found.contiguous() for found in maxima)])
+    measured = checked_maxima(x, recipe, offsets, maxima) if recipe.stage == "cast" else ()
+    return call([x, floor, offsets, *measured])
 
 
 @lru_cache(REMEMBERED_SHAPES)
@@ -142,7 +143,8 @@ def _quantize_op(
     stage: str,
 ) -> list[Tensor]:
     fields: Any = block, dtype, layouts, power_of_two, pad_to, swizzle, stage
-    return _run(x, Recipe(*fields), amax_floor, offsets, maxima)
+    check_tensors(x, recipe := Recipe(*fields), offsets)
+    return _run(x, recipe, amax_floor, offsets, maxima)
 
 
 @_quantize_op.register_fake

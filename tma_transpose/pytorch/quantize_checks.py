@@ -1,6 +1,7 @@
 """The arguments of `quantize`, checked before anything is written."""
 
 import operator
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tma_transpose.ir.recipes import BLOCKS, LAYOUTS, Recipe
-from tma_transpose.pytorch.portable import is_dtensor, require_tensor
+from tma_transpose.pytorch.portable import is_dense, is_dtensor, require_tensor
 
 FP8 = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
 SOURCES = (torch.bfloat16, torch.float16, torch.float32)
@@ -46,7 +47,7 @@ def checked_floor(amax_floor: Any) -> float:
 
 def check_tensors(x: Tensor, recipe: Recipe, offsets: Tensor | None) -> None:
     require_tensor(x)
-    if x.layout is not torch.strided or x.is_nested:
+    if not is_dense(x):
         raise ValueError("x is sparse or nested, and only a dense tensor can be quantized")
     if x.dtype not in SOURCES:
         raise ValueError(f"x has dtype {x.dtype}, and must be bfloat16, float16 or float32")
@@ -67,3 +68,13 @@ def check_tensors(x: Tensor, recipe: Recipe, offsets: Tensor | None) -> None:
         raise ValueError(f"offsets are on {offsets.device}, and x is on {x.device}")
     if x.dim() != 2:
         raise ValueError(f"offsets divide the rows of one matrix, and x has shape {tuple(x.shape)}")
+
+
+def checked_maxima(x: Tensor, recipe: Recipe, offsets: Tensor | None, maxima: Sequence[Tensor]) -> list[Tensor]:
+    """Those of an earlier pass, as the kernel was planned to read them."""
+    wanted = recipe.maxima(x.shape, None if offsets is None else len(offsets))
+    if [(one.shape, one.dtype, one.device) for one in maxima] != [
+        (shape, torch.int32, x.device) for shape, _ in wanted
+    ]:
+        raise ValueError(f"the maxima must be int32 tensors on {x.device}, of shapes {[shape for shape, _ in wanted]}")
+    return [one.clone(memory_format=torch.contiguous_format) for one in maxima]

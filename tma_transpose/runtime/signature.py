@@ -11,10 +11,19 @@ from tma_transpose.runtime.torch_private import is_zero
 
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
+# The last number of a signature is the address modulo 16, plus this where the storage is at address 0. That is so
+# of a meta tensor, and of one whose memory was freed, as FSDP frees a parameter's.
+NO_MEMORY = 16
 
 
-def signature(tensor: torch.Tensor) -> Signature:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+def signature(x: torch.Tensor) -> Signature:
+    address = x.data_ptr()
+    return x.shape, x.stride(), x.dtype, x.device, address & 15 | (address == x.storage_offset() * x.itemsize) << 4
+
+
+def require_memory(key: Signature) -> None:
+    if key[4] >= NO_MEMORY and key[3].type != "meta" and 0 not in key[0]:
+        raise RuntimeError(f"a tensor of shape {tuple(key[0])} has no memory: its storage has been freed")
 
 
 def require_plain(tensor: Any) -> None:
@@ -22,6 +31,14 @@ def require_plain(tensor: Any) -> None:
         raise Unsupported(f"an input is a {type(tensor).__name__}, not a plain tensor")
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise Unsupported("an input is sparse or nested")
+
+
+def has_memory(x: torch.Tensor) -> bool:
+    """A sparse tensor has none of its own, and nor have those of vmap, or autograd's zeros."""
+    try:
+        return x.data_ptr() != 0 or x.numel() == 0
+    except RuntimeError:
+        return False
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
@@ -32,6 +49,15 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 def bytes_of(tensor: torch.Tensor) -> range:
     """The addresses from its first element to its last."""
     return range(start := tensor.data_ptr(), start + span(tensor.shape, tensor.stride()) * tensor.itemsize)
+
+
+def laid_out_copy(x: torch.Tensor) -> torch.Tensor:
+    """With the same strides, and the same address modulo 16."""
+    length, lead = span(x.shape, x.stride()) if x.numel() else 0, x.data_ptr() % 16
+    source = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())[x.storage_offset() * x.itemsize :]
+    memory = source.new_empty(lead + length * x.itemsize)
+    memory[lead:] = source[: length * x.itemsize]
+    return x.new_empty(0).set_(memory.untyped_storage(), lead // x.itemsize, x.shape, x.stride())
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,1 +1,1 @@
-"""How `fuse` gets from a Python function to kernels: trace, record, translate, execute."""
+"""How `fuse` gets from a Python function to kernels: capture, record, differentiate, run."""

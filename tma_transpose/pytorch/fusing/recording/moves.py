@@ -8,10 +8,12 @@ from torch import Tensor
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.problem import dense_strides
-from tma_transpose.pytorch.fusing.miniatures import layout_of
-from tma_transpose.pytorch.fusing.nodes import Place
-from tma_transpose.pytorch.fusing.stand_ins import StandIn, Storage, moved
+from tma_transpose.pytorch.cast import scaled_cast
+from tma_transpose.pytorch.fusing.recording.miniatures import layout_of
+from tma_transpose.pytorch.fusing.recording.nodes import Place
+from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage, moved
 from tma_transpose.pytorch.permute import new_output
+from tma_transpose.runtime.torch_private import whole_dispatcher
 
 
 def _new(layout: Tensor, device: torch.device) -> StandIn:
@@ -62,7 +64,7 @@ def _pad(x: Tensor, pads: Sequence[int], value: Any = 0) -> Tensor:
     for axis, before, after in ends:
         shape[axis] += before + after
         x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-    added = [min(max(pad, 0), 2) for pad in pads]
+    added = [int(min(max(pad, 0), 2)) for pad in pads]
     layout = layout_of(torch.constant_pad_nd, shape, whole if any(added) else x, added)
     inside = new = _new(layout, x.device).fill_(value)
     for axis, before, _ in ends:
@@ -123,8 +125,8 @@ def _channel_shuffle(x: Tensor, groups: int) -> Tensor:
 def _glu(x: Tensor, dim: int = -1) -> Tensor:
     if x.shape[dim] % 2 or not x.is_floating_point():
         raise RuntimeError("glu halves an axis of even size, of a floating-point tensor")
-    value, gate = x.chunk(2, dim)
-    return value * gate.sigmoid()
+    value, gate = _copied(x, torch.float32 if x.itemsize < 4 else x.dtype).chunk(2, dim)
+    return _copied(value * gate.sigmoid(), x.dtype)
 
 
 def _put(x: Tensor, indices: Sequence[Tensor | None], value: Tensor, accumulate: bool = False) -> Tensor:
@@ -150,7 +152,27 @@ def _permute(x: Tensor, dims: Sequence[int], pad: bool) -> Tensor:
     return new_output(x, dims, pad).copy_(x.permute(tuple(dims)))
 
 
-MOVES: dict[str, Callable[..., Tensor]] = {
+def _permute_out(x: Tensor, dims: Sequence[int], out: Tensor) -> None:
+    out.copy_(_permute(x, dims, False))  # they may overlap
+
+
+def _scaled_cast(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> Tensor:
+    with whole_dispatcher(), torch.no_grad():
+        return scaled_cast(x, dtype, scale, number, saturates=True)
+
+
+def _cast_transpose(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> tuple[Tensor, Tensor]:
+    cast = _scaled_cast(x, dtype, scale, number)
+    return _reshaped(cast, cast.shape), _reshaped(cast.mT, cast.mT.shape)
+
+
+def _cast_transpose_out(x: Tensor, scale: Tensor | None, number: float, _: Any, out: Tensor, out_t: Tensor) -> None:
+    cast = _scaled_cast(x, out.dtype, scale, number)
+    out.copy_(cast)
+    out_t.copy_(cast.mT)
+
+
+MOVES: dict[str, Callable[..., Any]] = {
     "clone": _copied,
     "_to_copy": _copied,
     "_unsafe_view": lambda x, shape: _copied(x.view(shape)),  # autograd takes it for a new tensor
@@ -172,4 +194,7 @@ MOVES: dict[str, Callable[..., Tensor]] = {
     "select_backward": _scattering(torch.select),
     "diagonal_backward": _scattering(torch.diagonal),
     "tma_transpose::permute": _permute,
+    "tma_transpose::permute_out": _permute_out,
+    "tma_transpose::cast_transpose": _cast_transpose,
+    "tma_transpose::cast_transpose_out": _cast_transpose_out,
 }

@@ -1,7 +1,4 @@
-"""An outline -> the Analysis of one kernel.
-
-Half and fp8 values are held in float32, and rounded only for a result, a cast, a join or a step function.
-"""
+"""An outline -> the Analysis of one kernel. Each operation's result is rounded to its dtype, as eager's is."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.analysis import Analysis, Result, amax_result
@@ -17,22 +13,23 @@ from tma_transpose.ir.dtypes import CARRIERS, DTYPES, widened
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.operations import result_dtype
 from tma_transpose.ir.pieces import problem_in_pieces
-from tma_transpose.ir.problem import MAX_OPERATIONS, Scalar, overlaps_itself
+from tma_transpose.ir.problem import MAX_ALIGNMENT, MAX_OPERATIONS, Scalar, overlaps_itself
 from tma_transpose.ir.quantization import analyze_quantize
 from tma_transpose.ir.recipes import Recipe
 from tma_transpose.ir.stages import reading, writing
-from tma_transpose.pytorch.fusing.derivatives import DERIVATIVES
-from tma_transpose.pytorch.fusing.nodes import Node, beneath
-from tma_transpose.pytorch.fusing.numbers import ARITHMETIC, converted
-from tma_transpose.pytorch.fusing.outline import Given, Numbers, nodes_of
-from tma_transpose.pytorch.fusing.pointwise import CONDITIONS, ROUND_NUMBERS, SPELLINGS, STEP_FUNCTIONS
+from tma_transpose.ir.symbols import gcd
+from tma_transpose.pytorch.fusing.recording.derivatives import DERIVATIVES
+from tma_transpose.pytorch.fusing.recording.nodes import Node
+from tma_transpose.pytorch.fusing.recording.numbers import ARITHMETIC, Late, converted, then
+from tma_transpose.pytorch.fusing.recording.outline import Forms, Given, Numbers, nodes_of
+from tma_transpose.pytorch.fusing.recording.pointwise import CONDITIONS, DIVISIONS, ROUND_NUMBERS, SPELLINGS
 from tma_transpose.runtime.signature import dtype_name
 
 POINTWISE = SPELLINGS | DERIVATIVES
 
 
-def translate(numbers: tuple[Numbers, Numbers], forms: Sequence[Any]) -> Analysis:
-    """Of an outline, from its sizes and steps. Its `arguments` are numbers and Givens, whatever the sizes."""
+def translate(numbers: tuple[Numbers, Numbers], forms: Forms) -> Analysis:
+    """Of an outline, from its sizes and steps. Its `arguments` are numbers, Givens and Lates, whatever the sizes."""
     return Translation(nodes_of(forms, *numbers)).analysis
 
 
@@ -42,27 +39,25 @@ class Translation:
     def __init__(self, nodes: Sequence[Node]) -> None:
         plain, amaxes, quantized = ([n for n in nodes if n.name == name] for name in ("store", "amax", "quantize"))
         used, measured = nodes[: len(nodes) - len(plain) - len(amaxes)], [amax.args[0] for amax in amaxes]
-        if len(quantized) + bool(measured) > 1:
-            raise Unsupported("it takes an amax beside `quantize`, and one kernel does one of them")
+        if quantized and (quantized[1:] or measured or any(store.args[2:] for store in plain)):
+            raise Unsupported("beside `quantize`, a kernel takes no amax and writes no input")
         if (operations := sum(node.name in POINTWISE for node in used)) > MAX_OPERATIONS:
             raise Unsupported(f"it has {operations} operations, and the limit is {MAX_OPERATIONS}")
         self.device, self._arguments = (plain or quantized)[0].device, list[Any]()
         self._expressions, self._values, self._positions = Expressions(), dict[Node, Value](), dict[Given, int]()
         self._is_copy = not amaxes and all(node.name == "load" or _is_plain_move(node) for node in used)
-        self._exact = set(
-            beneath([*(source for node in used if _is_step_function(node) for source in node.sources), *measured])
-        )
+        self._only_adds = all(node.name in ("load", "move", "store", "add", "gelu") for node in nodes)
         for node in (node for node in used if node.name != "quantize" and not _holds_a_number(node)):
             self._value(node)  # sources first, so that it never goes deep
         results, stores = list[Result](), list[tuple[Value, TensorInfo]]()
         for store in plain:
-            node, (sizes, strides, _) = store.args
+            node, (sizes, strides, start), *target = store.args
             if overlaps_itself(sizes, strides):
                 raise Unsupported("a result overlaps itself")
-            results.append(Result(TensorInfo(sizes, strides, dtype_name(store.dtype))))
-            stores.append(
-                (self._narrowed(self._value(node), node), TensorInfo(sizes, strides, self._dtype(node.dtype)))
-            )
+            alignment = gcd(target[0].alignment, start * store.dtype.itemsize) if target else MAX_ALIGNMENT
+            tensor = TensorInfo(sizes, strides, dtype_name(store.dtype), alignment)
+            results.append(Result(tensor, self._argument(target[0]), is_returned=False) if target else Result(tensor))
+            stores.append((self._value(node), replace(tensor, dtype=self._dtype(node.dtype))))
         if quantized:
             analysis = self._quantize(stores, *quantized[0].args)
         else:
@@ -95,13 +90,9 @@ class Translation:
         """For a value that is only passed on. An fp8 infinity would saturate on its way back from float32."""
         return self._dtype(dtype) if dtype.itemsize == 1 else widened(self._dtype(dtype))
 
-    def _narrowed(self, value: Value, like: Node) -> Value:
-        return self._expressions.cast(value, self._dtype(like.dtype))
-
     def _value(self, node: Node) -> Value:
         if node not in self._values:
-            value = self._translate(node)
-            self._values[node] = self._narrowed(value, node) if node in self._exact else value
+            self._values[node] = self._expressions.cast(self._translate(node), self._dtype(node.dtype))
         return self._values[node]
 
     def _translate(self, node: Node) -> Value:
@@ -113,19 +104,18 @@ class Translation:
             return self._compute(node)
         value = self._value(node.args[0])
         if node.name == "cast":
-            return self._narrowed(value, node)
+            return value
         _, read, written, is_partial, around = node.args
         stages = [reading(*read), *([replace(writing(*written), is_partial=is_partial)] if written else [])]
         if around is None:
             return self._expressions.move(value, stages, node.shape)
-        around = self._narrowed(self._value(around), node)
-        return self._expressions.place(self._narrowed(value, node), stages, around)
+        return self._expressions.place(value, stages, self._value(around))
 
     def _load(self, node: Node) -> Value:
         (memory, (_, strides, start)), dtype = node.args, self._dtype(node.dtype)
         if memory not in self._positions:
             self._positions[memory] = self._argument(memory)
-        if memory.device != self.device:
+        if memory.device != self.device or memory.is_number:
             if memory.rank or memory.dtype != node.dtype:
                 raise Unsupported("its tensors are not all on one device")
             scalar = self._expressions.scalar(Scalar(dtype, self._positions[memory]), is_cpu_tensor=True)
@@ -136,21 +126,25 @@ class Translation:
         return self._expressions.load(self._positions[memory], tensor, start)
 
     def _scalar(self, number: Any, dtype: str) -> Value:
-        return self._expressions.scalar(Scalar(dtype, self._argument(converted(number, getattr(torch, dtype)))))
+        if type(number) is not Late or dtype not in ("float32", "float64"):  # a launch rounds to those by itself
+            number = then(number, partial(converted, dtype=getattr(torch, dtype)))
+        return self._expressions.scalar(Scalar(dtype, self._argument(number)))
 
     def _compute(self, node: Node) -> Value:
         dtype, expressions = node.operand_dtype or node.dtype, self._expressions
         narrow, shape = self._dtype(dtype), node.shape
         working = self._held(dtype) if node.name in CONDITIONS else widened(narrow)
         rounds_numbers = node.name in ROUND_NUMBERS
-        takes_numbers = node.name in (*ARITHMETIC, "rsub") and shape and dtype.is_floating_point
+        takes_numbers = node.name in ARITHMETIC and shape and dtype.is_floating_point
 
         def operand(place: int, argument: Any) -> Any:
             if not isinstance(argument, Node):
                 return argument
-            if takes_numbers and _holds_a_number(argument):
-                views: Any = *[partial(Tensor.to, dtype=dtype)] * rounds_numbers, Tensor.item
-                return expressions.scalar(Scalar(working, self._argument(replace(argument.args[0], views=views))))
+            is_on_host = argument.device != node.device
+            if is_on_host and argument.name == "fill":
+                return argument.args[0]
+            if (takes_numbers and _holds_a_number(argument)) or (is_on_host and node.name in DIVISIONS):
+                return Late(argument.args[0], (_number_in,))
             value = self._value(argument)
             if CONDITIONS.get(node.name) == place:
                 return expressions.cast(value, "bool")
@@ -159,7 +153,7 @@ class Translation:
             return expressions.cast(value, working)
 
         def number(given: Any) -> Value:
-            return self._scalar(converted(given, dtype) if rounds_numbers else given, working)
+            return self._scalar(then(given, partial(converted, dtype=dtype)) if rounds_numbers else given, working)
 
         def arithmetic(op: str, *operands: Any) -> Value:
             values = [x if isinstance(x, Value) else number(x) for x in operands]
@@ -167,7 +161,7 @@ class Translation:
                 return expressions.cast(expressions.cast(values[0], narrow), working)
             return expressions.apply(op, values, result_dtype(op, working), shape)
 
-        vars(arithmetic).update(dtype=dtype, needs_eagers_bits=node in self._exact)
+        vars(arithmetic).update(dtype=dtype, only_adds=self._only_adds)
         keywords = {key: operand(-1, argument) for key, argument in node.kwargs.items()}
         value: Value = POINTWISE[node.name](arithmetic, *(operand(*pair) for pair in enumerate(node.args)), **keywords)
         return expressions.expand(value, shape)
@@ -184,6 +178,5 @@ def _is_plain_move(node: Node) -> bool:
     return node.name == "move" and node.args[-1] is None
 
 
-def _is_step_function(node: Node) -> bool:
-    rounds = node.name in (*STEP_FUNCTIONS, "quantize") or node.kwargs.get("rounding_mode") is not None
-    return rounds or node.dtype.itemsize == 1 or not (node.dtype.is_floating_point or node.dtype.is_complex)
+def _number_in(x: Any) -> Any:
+    return x.item() if isinstance(x, torch.Tensor) else x

@@ -4,17 +4,23 @@ A view is only its sizes, strides and offset, so reading and writing through tho
 """
 
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.ir.problem import overlaps_itself, span
-from tma_transpose.pytorch.fusing.nodes import Memory, Node, Place, Source, Views, place_of
-from tma_transpose.runtime.torch_private import Hollow, without_modes
+from tma_transpose.ir.problem import MAX_OPERANDS, overlaps_itself
+from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Place, Source, TorchCall, place_of
+from tma_transpose.pytorch.fusing.recording.symbolic import hint, meta
+from tma_transpose.runtime.torch_private import Hollow
 
-META = torch.device("meta")
+# Past these a value goes through memory, and the next kernel starts from there. Stencils multiply the moves of a
+# tensor, and both planning and compiling take the square of a program's length.
+MOST_MOVES, MOST_MOVES_OF_EACH, MOST_DEPTH, MOST_REWORK = 24, 4, 1024, 8192
+# So does a costly value that a large result would compute again for each of many elements.
+MOST_REPEATED_COST, MANY_REPEATS, MANY_ELEMENTS = 24, 8, 2**20
 
 
 @dataclass(eq=False)
@@ -25,6 +31,8 @@ class Storage:
     device: torch.device
     value: Node | None = None
     memory: Memory | None = None  # that holds the present value
+    written: "tuple[StandIn, Node] | None" = None  # of an input: the one view that is written, and with what
+    is_saved: bool = False  # by autograd
 
     @property
     def is_input(self) -> bool:
@@ -37,24 +45,29 @@ class Storage:
 
     def in_memory(self) -> Memory:
         if self.memory is None:
-            layout, device, value = self.layout, self.device, self.value if self.layout.numel() else None
-
-            def make() -> Tensor:
-                new = torch.empty_strided(layout.shape, layout.stride(), dtype=layout.dtype, device=device)
-                return new if value is None else new.fill_(value.args[0])
-
-            is_plain = value is None or value.name == "fill"
-            self.memory = Memory(layout, device, make=make) if is_plain else Memory(layout, device, value=value)
+            layout, value = self.layout, self.value if self.layout.numel() else None
+            if value is None or value.name == "fill":
+                place = tuple(layout.shape), layout.stride(), layout.dtype, self.device
+                made_by = TorchCall(_new_tensor, (*place, *(value.args if value else ())))
+                self.memory = Memory(layout, self.device, made_by=made_by)
+            else:
+                self.memory = Memory(layout, self.device, value=value)
         return self.memory
+
+
+def _new_tensor(sizes: Any, strides: Any, dtype: torch.dtype, device: torch.device, fill: Any = None) -> Tensor:
+    new = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
+    return new if fill is None else new.fill_(fill)
 
 
 class StandIn(Hollow):
     home: Storage
     layout_: Tensor  # on the meta device
-    views: Views
+    views: tuple[TorchCall, ...]
+    _last_read: tuple[Any, Node] | None = None
 
     @classmethod
-    def of(cls, home: Storage, layout: Tensor | None = None, views: Views = ()) -> "StandIn":
+    def of(cls, home: Storage, layout: Tensor | None = None, views: tuple[TorchCall, ...] = ()) -> "StandIn":
         layout = home.layout if layout is None else layout
         new = cls.like(layout, home.device)
         new.home, new.layout_, new.views = home, layout, views
@@ -63,33 +76,54 @@ class StandIn(Hollow):
     def source(self) -> Source:
         return Source(self.home.in_memory(), self.views)
 
-    def frozen(self) -> "StandIn":
-        """Later writes do not reach it."""
-        return StandIn.of(replace(self.home), self.layout_, self.views)
-
-    def read(self) -> Node:
-        if self.home.value is not None and self.home.value.name == "quantize":
-            raise Unsupported("it computes with a result of `quantize`, which can only end a fused function")
-        return self._signed(_read(self.home, self.layout_))
+    def read(self, elements: int = 0) -> Node:
+        """For a result of that many elements. It gives the same node until the tensor is written."""
+        home = self.home
+        if home.written is not None:
+            return self._as_written()
+        if home.value is not None and _ends_a_kernel(home.value, max(hint(elements), hint(self.layout_.numel()))):
+            home.memory, home.value = home.in_memory(), None
+        if self._last_read is None or self._last_read[0] is not (home.value or home.memory):
+            node = self._signed(_read(home, self.layout_))
+            is_loaded = home.value is None and home.memory is not None
+            self._last_read = home.value or home.memory, replace(node, origin=self.source()) if is_loaded else node
+        return self._last_read[1]
 
     def write(self, value: Node) -> None:
         """`value` has this tensor's shape and dtype."""
         home, own = self.home, self.layout_
-        if home.is_input:
-            raise Unsupported("it writes into an input. Clone that first, or return a new tensor")
         if not own.numel():
             return
+        if home.is_saved:
+            raise Unsupported("it writes into a tensor that autograd has saved")
         if overlaps_itself(own.shape, own.stride()):
             raise Unsupported("it writes through a view that overlaps itself")
+        if home.is_input:
+            self._write_input(value)
+            return
         value, is_whole = self._signed(value), own.numel() == home.layout.numel()
         if own.dtype != home.layout.dtype:
             _write_reinterpreted(home, own, value)
             return
         if (written := place_of(own)) != (whole := place_of(home.layout)):
             is_alone = is_whole or (home.value is None and home.memory is None)
-            around = None if is_alone else StandIn.of(home).read()
+            around = None if is_alone else _around(home)
             value = _like(home.layout, home, "move", value, whole, written, not is_whole, around)
         home.value, home.memory = value, None
+
+    def _write_input(self, value: Node) -> None:
+        if self.is_conj() or self.is_neg():
+            raise Unsupported("it writes into an input through a conjugate or negated view")
+        if self.home.written is not None:
+            self._as_written()
+        self.home.written = self, value
+
+    def _as_written(self) -> Node:
+        assert self.home.written is not None
+        target, value = self.home.written
+        if (place_of(self.layout_), self.dtype) != (place_of(target.layout_), target.dtype):
+            raise Unsupported("it uses an input that it has written through another view")
+        return self._signed(value)
 
     def _signed(self, value: Node) -> Node:
         """A lazy view's memory holds the conjugate, or the negative, of its values."""
@@ -98,12 +132,25 @@ class StandIn(Hollow):
         return value
 
 
-def meta(sizes: Any, strides: Any, dtype: torch.dtype, start: int = 0) -> Tensor:
-    with without_modes():
-        if not start:
-            return torch.empty_strided(sizes, strides, dtype=dtype, device=META)
-        whole = torch.empty(start + max(span(sizes, strides), 0), dtype=dtype, device=META)
-        return whole.as_strided(sizes, strides, start)
+def _ends_a_kernel(value: Node, elements: int) -> bool:
+    loads, depth, cost, rework = value.effort
+    moves = [memory for memory, _ in loads if memory]
+    is_repeated = elements >= max(MANY_ELEMENTS, MANY_REPEATS * prod(hint(value.shape)))
+    return (
+        value.name == "quantize"
+        or len(loads) >= MAX_OPERANDS
+        or len(moves) > max(MOST_MOVES, MOST_MOVES_OF_EACH * len(set(moves)))
+        or depth > MOST_DEPTH
+        or rework > MOST_REWORK
+        or (is_repeated and cost > MOST_REPEATED_COST)
+    )
+
+
+def _around(home: Storage) -> Node:
+    """A join stays in one kernel, or else each part would copy all those before it."""
+    if home.value is None or home.value.name == "quantize" or home.value.effort.depth > MOST_DEPTH:
+        return StandIn.of(home).read()
+    return home.value
 
 
 def moved(value: Node, read: Place, written: Place | None = None) -> Node:

@@ -1,41 +1,37 @@
 """Python numbers as eager reads them beside a tensor."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.pytorch.fusing.trees import mapped
+from tma_transpose.pytorch.fusing.recording.trees import mapped
 
-CPU = torch.device("cpu")
-ARITHMETIC = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")
-# Beside a floating-point tensor with axes, these read a float64 on the CPU as they read a number. Each is given with
-# the call that then takes it: a GPU divides by a number through its reciprocal.
-TAKING_A_TENSOR: dict[Any, Any] = {
-    **{call: call for name in ARITHMETIC for call in (getattr(Tensor, name), getattr(torch, name))},
-    **{call: call for call in (Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.__eq__, Tensor.__rsub__, Tensor.__rdiv__)},
-    **{Tensor.div: Tensor.mul, torch.div: torch.mul, Tensor.div_: Tensor.mul_},
-}
+# Beside a floating-point tensor with axes, these read a float64 on the CPU as they read a number.
+ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "eq", "ne", "lt", "le", "gt", "ge")
 
 
-def may_become_a_tensor(function: Any, args: Sequence[Any]) -> bool:
-    """Whether this is one of those calls, with a number as the second of two arguments."""
-    if function not in TAKING_A_TENSOR or len(args) != 2:
-        return False
-    x, number = args
-    is_exact = type(number) is float or (type(number) is int and abs(number) <= 2**53)
-    is_defined = is_exact and (number != 0 or TAKING_A_TENSOR[function] is function)
-    return is_defined and isinstance(x, Tensor) and x.dim() > 0 and x.is_floating_point()
+@dataclass(frozen=True)
+class Late:
+    """A number that only the launch knows. It comes from this source of an outline, through these functions."""
+
+    source: Any
+    functions: tuple[Callable[[Any], Any], ...] = ()
 
 
-def with_a_tensor(function: Any, x: Tensor, number: float) -> tuple[Any, tuple[Tensor, Tensor]]:
-    """The same call, with its number as an input that may change."""
-    taking = TAKING_A_TENSOR[function]
-    operand = number if taking is function else 1 / number
-    return taking, (x, torch.scalar_tensor(operand, dtype=torch.float64, device=CPU))
+def then(number: Any, function: Callable[[Any], Any]) -> Any:
+    """`function(number)`, now or at the launch."""
+    return Late(number.source, (*number.functions, function)) if type(number) is Late else function(number)
+
+
+def reciprocal(number: complex) -> complex:
+    if number.imag:
+        return complex(torch.tensor(number, dtype=torch.cdouble, device="cpu").reciprocal())
+    return 1 / number.real if number else math.copysign(math.inf, number.real)
 
 
 def converted(number: Any, dtype: torch.dtype) -> Any:

@@ -7,13 +7,14 @@ from typing import Any, Protocol
 import torch
 
 from tma_transpose.errors import Unsupported
+from tma_transpose.pytorch.fusing.recording.numbers import Late, reciprocal, then
 
 
 class Arithmetic(Protocol):
     """Applies an operation of the table to traced values and Python numbers. "narrow" rounds to `dtype`."""
 
     dtype: torch.dtype  # of the operands
-    needs_eagers_bits: bool  # since a last bit of the result could change much
+    only_adds: bool  # the kernel has no other arithmetic than `gelu` and sums, so a last bit stays one
 
     def __call__(self, op: str, *operands: Any) -> Any: ...
 
@@ -30,18 +31,13 @@ SAME_NAME = (
 TESTS = ("eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf", "isposinf", "isneginf", "signbit")
 LOGICAL = ("logical_and", "logical_or", "logical_not")
 RENAMED = {
-    **{"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min", "floor_divide": "floor_div"},
+    **{"maximum": "max", "minimum": "min", "clamp_min": "max", "clamp_max": "min"},
     **{"__lshift__": "lshift", "bitwise_left_shift": "lshift", "__rshift__": "rshift", "bitwise_right_shift": "rshift"},
     **{"logical_xor": "bitwise_xor", "_conj_physical": "conj", "sgn": "sign"},
 }
-# A last bit of their input can change much of their result. So does it for any result that is an integer or a bool.
-STEP_FUNCTIONS = (
-    *("floor", "ceil", "round", "trunc", "frac", "sign"),
-    *("fmod", "remainder", "floor_divide", "threshold", "nan_to_num", "sgn"),
-    *("threshold_backward", "leaky_relu_backward", "hardtanh_backward", "hardsigmoid_backward", "hardswish_backward"),
-)
 # Eager rounds a Python number to the tensor's dtype for these. Elsewhere it stays a float32.
 ROUND_NUMBERS = (*TESTS, "fmod", "remainder", "pow", "threshold", "nan_to_num", "masked_fill", "threshold_backward")
+DIVISIONS = ("div", "floor_divide")
 CONDITIONS = {"where": 0, "masked_fill": 1}  # the argument that stays a bool
 
 
@@ -55,7 +51,7 @@ def _plain(op: str) -> Spelling:
 
 
 def _is_number(operand: Any) -> bool:
-    return isinstance(operand, int | float | complex)
+    return isinstance(operand, int | float | complex | Late)
 
 
 def _scaled(f: Arithmetic, value: Any, factor: complex) -> Any:
@@ -70,15 +66,15 @@ def _add(f: Arithmetic, a: Any, b: Any, alpha: complex = 1) -> Any:
 
 
 def _div(f: Arithmetic, a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-    if rounding_mode == "floor":
-        return f("floor_div", a, b)
+    """A GPU divides by a number through its reciprocal: a float64's, or a float32's where the quotient is rounded."""
     if not (f.dtype.is_floating_point or f.dtype.is_complex):
-        return f("div", a, b)
-    if _is_number(b):
-        divisor = torch.tensor(b if b.imag else b.real, dtype=torch.cdouble if b.imag else torch.double, device="cpu")
-        quotient = f("mul", a, divisor.reciprocal().item())
-        return f("trunc", quotient) if rounding_mode else quotient
-    return f("trunc", f("narrow", f("div", a, b))) if rounding_mode else f("div", a, b)
+        return f("floor_div" if rounding_mode == "floor" else "div", a, b)
+    if rounding_mode is None:
+        return f("mul", a, then(b, reciprocal)) if _is_number(b) else f("div", a, b)
+    a = f("narrow", a) if _is_number(a) else a
+    if rounding_mode == "floor":
+        return f("floor_div_by_number" if _is_number(b) else "floor_div", a, b)
+    return f("trunc", f("mul", a, f("reciprocal", b)) if _is_number(b) else f("narrow", f("div", a, b)))
 
 
 def _pow(f: Arithmetic, base: Any, exponent: Any) -> Any:
@@ -115,7 +111,7 @@ def _addcmul(f: Arithmetic, a: Any, b: Any, c: Any, value: complex = 1) -> Any:
 def _gelu(f: Arithmetic, x: Any, approximate: str = "none") -> Any:
     if approximate == "tanh":
         curve = f("tanh", f("mul", f("fma", f("mul", f("mul", x, x), x), 0.044715, x), math.sqrt(2 / math.pi)))
-    elif f.dtype.itemsize == 2 and not f.needs_eagers_bits:
+    elif f.dtype.itemsize == 2 and f.only_adds:
         return f("half_gelu", x)
     else:
         curve = f("erf", f("mul", x, math.sqrt(0.5)))
@@ -144,6 +140,7 @@ SPELLINGS: dict[str, Spelling] = {
     "sub": lambda f, a, b, alpha=1: _add(f, a, b, -alpha),
     "rsub": lambda f, a, b, alpha=1: _add(f, b, a, -alpha),
     "div": _div,
+    "floor_divide": lambda f, a, b: _div(f, a, b, "floor"),
     "pow": _pow,
     "addcmul": _addcmul,
     "masked_fill": lambda f, x, mask, value: f("where", mask, value, x),

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tma_transpose.pytorch.fusing.stand_ins import meta
-from tma_transpose.pytorch.fusing.trees import mapped, tensors_in
+from tma_transpose.pytorch.fusing.recording.symbolic import meta
+from tma_transpose.pytorch.fusing.recording.trees import leaves, mapped
 from tma_transpose.runtime.torch_private import without_modes
 
 REMEMBERED_ANSWERS = 4096
@@ -42,7 +42,7 @@ class Miniature:
             strides[axis] = small_inside + (stride != inside) if stride else 0
             if size > 1 and stride:
                 inside, small_inside = stride * size, strides[axis] * 2
-        return cls(tuple([min(size, 2) for size in sizes]), tuple(strides), x.dtype)
+        return cls(tuple([2 if size > 1 else int(size) for size in sizes]), tuple(strides), x.dtype)
 
     def tensor(self, deputies: dict[torch.dtype, torch.dtype]) -> Tensor:
         small = torch.empty_strided(self.sizes, self.strides, dtype=deputies.get(self.dtype, self.dtype), device="cpu")
@@ -83,7 +83,7 @@ def _answer(
         try:
             small = op(*given, **keywords)
         except NotImplementedError:
-            tensors = [x for x in tensors_in(given, keywords) if x.dtype != torch.bool]
+            tensors = [x for x in leaves(Tensor, (given, keywords)) if x.dtype != torch.bool]
             dtypes = [x.dtype for x in tensors if x.dim()] or [x.dtype for x in tensors]
             if (common := reduce(torch.promote_types, dtypes or [torch.bool])) not in DEPUTIES:
                 raise

@@ -1,0 +1,112 @@
+"""Every private name of Dynamo that the package uses. Importing it takes seconds, and only `fuse` does."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_eval_frame
+from torch._dynamo import config
+from torch._dynamo.codegen import PyCodegen
+from torch._dynamo.comptime import comptime
+from torch._dynamo.convert_frame import catch_errors_wrapper, compile_lock, convert_frame_assert
+from torch._dynamo.exc import Unsupported as GraphBreak
+from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase
+from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables.user_defined import UserDefinedClassVariable
+
+__all__ = ["GraphBreak", "comptime", "set_eval_frame"]
+
+Context = contextlib.AbstractContextManager[Any]
+
+
+def frame_converter(backend: Callable[..., Any], on_change: Callable[[Any], None]) -> Callable[..., Any]:
+    """It allows graph breaks, and raises where it cannot follow a frame. `on_change` gets each guard that fails."""
+    return catch_errors_wrapper(convert_frame_assert(backend, one_graph=False), Hooks(guard_fail_fn=on_change))
+
+
+@cache
+def leave_frame(and_its_calls: bool = False) -> Any:
+    """The answer with which Python runs this frame, and no mark stays on its code."""
+    calls = _FrameAction.SKIP if and_its_calls else _FrameAction.DEFAULT
+    return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, calls), apply_to_code=False)
+
+
+@contextlib.contextmanager
+def configured(settings: Mapping[str, Any]) -> Iterator[None]:
+    """With Dynamo's lock, and those of the settings that this version has."""
+    with compile_lock, config.patch({name: value for name, value in settings.items() if hasattr(config, name)}):
+        yield
+
+
+def _wrapped(owner: type, method: str, wrapper: Callable[..., Any]) -> Context:
+    """`wrapper` gets the method itself, and then its arguments."""
+    own = getattr(owner, method)
+    return patch.object(owner, method, lambda *args, **kwargs: wrapper(own, *args, **kwargs))
+
+
+def calls_through(wrapper: Callable[..., None]) -> Context:
+    """For each call that Dynamo meets: the tracer, the function and its arguments."""
+    return _wrapped(InstructionTranslatorBase, "call_function", wrapper)
+
+
+def values_through(wrapper: Callable[..., None]) -> Context:
+    """For each value that goes onto the stack: the tracer, and the value."""
+    return _wrapped(InstructionTranslatorBase, "push", wrapper)
+
+
+def objects_through(wrapper: Callable[..., Any]) -> Context:
+    """For each object from outside that Dynamo first uses: its builder, and the object."""
+    return _wrapped(VariableBuilder, "__call__", wrapper)
+
+
+def with_every_ending() -> Context:
+    """Each graph break gives the backend a graph. Its reason says whether the frame has written an outside object."""
+
+    def end(own: Any, output: Any, tracer: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
+        tracked = output.side_effects.id_to_variable.values()
+        old = (one for one in tracked if type(one.mutation_type).__name__.endswith("Existing"))
+        reason.changes_objects = any(map(output.side_effects.is_modified, old))
+        if reason.graph_break and not output.count_calls():
+            output.graph.call_function(tuple)
+        return own(output, tracer, reason, *args, **kwargs)
+
+    return _wrapped(OutputGraph, "compile_subgraph", end)
+
+
+def guarded_class_attributes() -> Context:
+    """Torch 2.11 takes a number or a string of a class's for a constant, with no guard."""
+
+    def attribute(own: Any, owner: Any, tracer: Any, name: str) -> Any:
+        found = own(owner, tracer, name)
+        is_literal = type(found).__name__ == "ConstantVariable" and not found.source
+        if is_literal and owner.source and not name.startswith("__"):
+            return VariableBuilder(tracer, AttrSource(owner.source, name))(found.as_python_constant())
+        return found
+
+    is_old = "var_getattr" in vars(UserDefinedClassVariable)
+    return _wrapped(UserDefinedClassVariable, "var_getattr", attribute) if is_old else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def plain_floats() -> Iterator[None]:
+    """A graph gets a float that changes as it is, in the place where it expects a tensor.
+
+    Dynamo would make that tensor once for its guards and once for the graph, which takes as long as an eager call.
+    """
+
+    def load(own: Any, codegen: PyCodegen, name: str) -> Any:
+        return own(codegen, "sym_float" if name == "_as_tensor_fullprec" else name)
+
+    with patch.dict(_get_closure_vars(), ___as_tensor=_Float), _wrapped(PyCodegen, "create_load_attr", load):
+        yield
+
+
+class _Float(float):
+    item = float.__float__
