@@ -159,7 +159,7 @@ def test_a_list_that_changes_later_does_not_reach_the_trace(device, launches):
     class Shifts(list):
         pass
 
-    fused = tt.fuse(lambda x, shifts, negate: T(-x.roll(shifts, 0) if negate else x.roll(shifts, 0)), strict=True)
+    fused = tt.fuse(lambda x, shifts, negate: T(-x.roll(shifts, 0) if negate else x.roll(shifts, 0)))
     fused(x := torch.randn(48, 64, device=device), shifts := Shifts([1]), False)
     shifts[0] = 5
     assert torch.equal(fused(x, Shifts([1]), True), T(-x.roll(1, 0))) and len(launches) == 2

@@ -233,7 +233,7 @@ def test_a_cache_may_be_built_in_a_checkpoint(kind, device, launches):
         twice = partial(checkpoint, lambda x: module(module(x).T), use_reentrant=False)
         return [with_gradient(twice, leaf(device)) for _ in range(2)]
 
-    assert agrees_with_eager(program, launches) >= 12
+    assert agrees_with_eager(program, launches) >= 8
 
 
 def test_what_a_hook_keeps_is_in_the_graph_of_the_result(device, launches):

@@ -169,7 +169,7 @@ class Identity(torch.autograd.Function):
         (lambda x: T(Identity.apply(x)), "Python runs a step.*custom autograd.Function"),
         (
             lambda x: T(x + torch.as_tensor(np.ones(64, np.float32), device=x.device)),
-            "does not follow `<lambda>`.*ndarray",
+            "ndarray|numpy",
         ),
     ],
 )

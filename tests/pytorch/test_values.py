@@ -158,4 +158,4 @@ def test_a_number_or_a_scalar_on_the_cpu_is_read_as_a_gpu_reads_it(dtype, kind, 
 
 def test_what_dynamo_takes_for_an_error_is_eagers(device, launches):
     mask = torch.rand(32, 48, device=device) > 0.5
-    assert torch.equal(tt.fuse(lambda x: T(x << 3))(mask), mask.T * 8) and not launches
+    assert torch.equal(tt.fuse(lambda x: (x << 3).T.contiguous())(mask), mask.T * 8) and not launches

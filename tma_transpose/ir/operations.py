@@ -43,7 +43,7 @@ OPERATIONS = {
     "reciprocal": _op(1, 8, INEXACT, "inverse({0})"),
     "div": _op(2, 10, NUMBERS, "quotient({0}, {1})"),  # of integers, towards zero
     "floor_div": _op(2, 60, SIGNED, "floorQuotient({0}, {1})"),
-    "floor_div_by_number": _op(2, 52, FLOATS, "floorQuotient<true>({0}, {1})"),  # through its reciprocal
+    "nearly_floor_div": _op(2, 48, FLOATS, "nearlyWhole<true>({0}, {1})"),  # through the divisor's reciprocal
     "fmod": _op(2, 40, SIGNED, "modulo({0}, {1})"),
     "remainder": _op(2, 45, SIGNED, "floorModulo({0}, {1})"),
     "pow": _op(2, 70, NUMBERS, "power({0}, {1})", bool="{0} || !{1}"),

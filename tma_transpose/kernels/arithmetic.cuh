@@ -90,15 +90,20 @@ template <class T> __device__ inline T floorModulo(T a, T b) {
   return overshoots(rest, b) ? plus(rest, b) : rest;
 }
 
-// floor(a / b) would be one too high where the quotient rounds up to a whole number, as in 1 // 0.1.
-template <bool kByInverse = false, class T> __device__ inline T floorQuotient(T a, T b) {
+// The floor of a / b, but for the error of a division that should come out even.
+template <bool kByInverse, class T> __device__ inline T nearlyWhole(T a, T b) {
   T rest = modulo(a, b);
+  T nearly = (kByInverse && !isinf(1 / b) ? (a - rest) * (1 / b) : (a - rest) / b) - overshoots(rest, b);
+  return b == 0 ? a / b : nearly == 0 ? copysign(T(0), a / b) : nearly;
+}
+
+// floor(a / b) would be one too high where the quotient rounds up to a whole number, as in 1 // 0.1.
+template <class T> __device__ inline T floorQuotient(T a, T b) {
   if constexpr (kIsFloat<T>) {
-    T nearly = (kByInverse && !isinf(1 / b) ? (a - rest) * (1 / b) : (a - rest) / b) - overshoots(rest, b);
-    T whole = floor(nearly);
-    return b == 0 ? a / b : nearly == 0 ? copysign(T(0), a / b) : whole + (nearly - whole > T(0.5));
+    T nearly = nearlyWhole<false>(a, b), whole = floor(nearly);
+    return nearly - whole > T(0.5) ? whole + 1 : whole;
   } else {
-    return minus(quotient(a, b), T(overshoots(rest, b)));
+    return minus(quotient(a, b), T(overshoots(modulo(a, b), b)));
   }
 }
 

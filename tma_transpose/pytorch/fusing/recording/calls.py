@@ -65,7 +65,7 @@ def gives_numbers(node: fx.Node) -> bool:
     """From other numbers, or a tensor's sizes."""
     example = example_of(node)
     is_known = example is not None and not any(True for _ in leaves((Example, type(None)), example))
-    return is_known and (is_recordable(node) or name_of(node).startswith("sym_"))
+    return is_known and is_recordable(node)
 
 
 def is_answered(node: fx.Node) -> bool:
@@ -104,7 +104,8 @@ def is_recordable(node: fx.Node) -> bool:
         return True
     module = getattr(target, "__module__", None) or ""
     is_aten = isinstance(target, BuiltinFunctionType) and hasattr(torch.ops.aten, name)
-    return module in WRITTEN_IN_PYTHON or (module.partition(".")[0] == "torch" and (is_aten or name == "tensor"))
+    is_torchs = module.partition(".")[0] == "torch"
+    return module in WRITTEN_IN_PYTHON or (is_torchs and (is_aten or name == "tensor" or name.startswith("sym_")))
 
 
 def changing_number(node: fx.Node) -> fx.Node | None:

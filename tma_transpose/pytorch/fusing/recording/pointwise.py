@@ -69,12 +69,18 @@ def _div(f: Arithmetic, a: Any, b: Any, rounding_mode: str | None = None) -> Any
     """A GPU divides by a number through its reciprocal: a float64's, or a float32's where the quotient is rounded."""
     if not (f.dtype.is_floating_point or f.dtype.is_complex):
         return f("floor_div" if rounding_mode == "floor" else "div", a, b)
+    a = f("narrow", a) if _is_number(a) else a
     if rounding_mode is None:
         return f("mul", a, then(b, reciprocal)) if _is_number(b) else f("div", a, b)
-    a = f("narrow", a) if _is_number(a) else a
     if rounding_mode == "floor":
-        return f("floor_div_by_number" if _is_number(b) else "floor_div", a, b)
+        return _floor_by_number(f, a, b) if _is_number(b) else f("floor_div", a, b)
     return f("trunc", f("mul", a, f("reciprocal", b)) if _is_number(b) else f("narrow", f("div", a, b)))
+
+
+def _floor_by_number(f: Arithmetic, a: Any, b: Any) -> Any:
+    """Eager holds the floor of a half in a half, and only then adds the 1 that an inexact quotient has lost."""
+    whole = f("narrow", f("floor", nearly := f("nearly_floor_div", a, b)))
+    return f("where", f("gt", f("sub", nearly, whole), 0.5), f("add", whole, 1), whole)
 
 
 def _pow(f: Arithmetic, base: Any, exponent: Any) -> Any:

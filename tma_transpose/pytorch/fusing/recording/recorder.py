@@ -125,7 +125,8 @@ class Recorder:
         if not all(isinstance(one, Tensor) for one in (found if isinstance(found, tuple | list) else [found])):
             raise Unsupported("its result is no tensor that a kernel could compute")
         given = [x.untyped_storage() for x in leaves(Tensor, (on_meta, keywords))]
-        if not self._takes_anything and any(x.untyped_storage() is one for x in leaves(Tensor, found) for one in given):
+        is_view = any(x.untyped_storage() is one for x in leaves(Tensor, found) for one in given)
+        if is_view and not (self._takes_anything or op is Tensor.to):
             raise Unsupported("it gives a view, and does not say so")
         call = TorchCall(op, *mapped(StandIn, StandIn.source, (args, kwargs)))
         whole = Source(Memory(meta((), (), torch.bool), device, made_by=call))
