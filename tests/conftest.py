@@ -1,4 +1,5 @@
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -47,6 +48,13 @@ def pytest_runtest_setup(item):
 def pytest_runtest_teardown():
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()  # the workers share the GPU
+
+
+@pytest.fixture(scope="session", autouse=True)
+def untimed_guards():
+    """Dynamo times each graph's guards for its log, which takes a third of the time of a small function's trace."""
+    with patch("torch._dynamo.guards.profile_guard_manager", return_value=0):
+        yield
 
 
 @pytest.fixture

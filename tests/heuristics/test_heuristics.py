@@ -7,6 +7,7 @@ from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, T, meta, plan_of, run_pytho
 from torch.nn.functional import pad
 
 import tma_transpose as tt
+from tma_transpose.ir.expressions import Expressions, TensorInfo
 from tma_transpose.ir.problem import Operand, Problem, Program, Step
 from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import read_workloads
@@ -280,8 +281,15 @@ def test_an_older_gpu_is_refused():
 
 
 def test_limits_are_refused_before_planning():
-    with pytest.raises(tt.Unsupported, match="129 tensors, or different moves of them, and the limit is 128"):
-        plan_of(*summed(128, 1))
+    expressions, tensor = Expressions(), TensorInfo((64, 64), (64, 1), "float32")
+    stores = [(expressions.load(place, tensor), tensor) for place in range(65)]
+    with pytest.raises(tt.Unsupported, match="130 tensors, or different moves of them, and the limit is 128"):
+        expressions.problem(stores)
+
+
+def test_a_function_past_the_limit_is_two_kernels():
+    found = tt.explain(*summed(130, 1))
+    assert len(found.kernels) == 2 and not found.left_to_pytorch
 
 
 def test_planning_and_validation_load_neither_torch_nor_nvfuser():

@@ -84,4 +84,4 @@ def test_offsets_out_of_order_or_range_touch_nothing_outside(block, device, laun
         offsets = torch.tensor(ends, dtype=torch.int32, device=device).repeat_interleave(2)[::2]
         _, stored = run_amid_poison(x, {"block": block, "offsets": offsets, "pad_to": 16})
         assert all(bool(part.float().isfinite().all()) for part in stored)
-    assert len(launches) == 3 * 12
+    assert len(launches) == 2 * 3 * 12  # its analysis calls `quantize` too

@@ -38,15 +38,15 @@ template <class... Layouts> struct Quantizer : Side<Layouts>... {
   template <class... Operands>
   __device__ __forceinline__ void take(const Tile& tile, const Index* sizes, bool isUngrouped, const Program& program,
                                        Operands&... operands) const {
-    Tile filled = tile;  // without the padding
-    filled.rows = min(sizes[kSwizzled] - tile.origin[kSwizzled], Index(tile.rows));
-    filled.columns = min(sizes[kFree] - tile.origin[kFree], Index(tile.columns));
     (operands.load(tile), ...);
     if constexpr (!kMeasures) EACH_SIDE(fetchCutSectors(tile));
     float factor = 0;
     if constexpr (kWasMeasured) factor = scaleFromMemory(tile);
     Values values;
     values.compute(program, operands...);
+    Tile filled = tile;  // without the padding. Any earlier, it would cost registers that the program needs.
+    filled.rows = min(sizes[kSwizzled] - tile.origin[kSwizzled], Index(tile.rows));
+    filled.columns = min(sizes[kFree] - tile.origin[kFree], Index(tile.columns));
     values.zeroOutside(filled);
     if constexpr (kMeasures) {
       measure(tile, values, isUngrouped);
