@@ -7,6 +7,7 @@ from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, T, meta, plan_of, run_pytho
 from torch.nn.functional import pad
 
 import tma_transpose as tt
+from tma_transpose.ir.analysis import Analysis
 from tma_transpose.ir.expressions import Expressions, TensorInfo
 from tma_transpose.ir.problem import Operand, Problem, Program, Step
 from tma_transpose.perf.operations import OPERATIONS
@@ -284,7 +285,7 @@ def test_limits_are_refused_before_planning():
     expressions, tensor = Expressions(), TensorInfo((64, 64), (64, 1), "float32")
     stores = [(expressions.load(place, tensor), tensor) for place in range(65)]
     with pytest.raises(tt.Unsupported, match="130 tensors, or different moves of them, and the limit is 128"):
-        expressions.problem(stores)
+        Analysis(expressions.problem(stores), ())
 
 
 def test_a_function_past_the_limit_is_two_kernels():
