@@ -1,3 +1,4 @@
+import logging
 from collections import Counter
 from unittest.mock import patch
 
@@ -26,6 +27,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--require-gpu") and not HAS_GPU:
         raise pytest.UsageError("--require-gpu: there is no GPU with TMA")
+    logging.getLogger("torch.__trace").disabled = True  # pytest would keep its records, and each model with them
     torch.set_num_threads(1)  # the workers already fill the cores
 
 
@@ -53,7 +55,7 @@ def pytest_runtest_teardown():
 @pytest.fixture(scope="session", autouse=True)
 def untimed_guards():
     """Dynamo times each graph's guards for its log, which takes a third of the time of a small function's trace."""
-    with patch("torch._dynamo.guards.profile_guard_manager", return_value=0):
+    with patch("torch._dynamo.guards.profile_guard_manager", lambda *_: 0):
         yield
 
 

@@ -13,6 +13,9 @@ from tma_transpose.runtime.arguments import Arguments
 
 HERE = Path(__file__).parent
 COMPILER = ["g++", "-std=c++17", "-w", "-fpermissive", "-fPIC", "-fno-gnu-unique", "-pipe", f"-I{HERE}", f"-I{HEADERS}"]
+# Without the C++ library and its tables, a kernel builds in two thirds of the time.
+COMPILER += ["-fno-threadsafe-statics", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-use-linker-plugin"]
+LINKING = ["-shared", "-Wl,-Bsymbolic", "-nodefaultlibs", "-lm", "-lgcc"]
 FAULTS = ["deadlock", "out of bounds", "misaligned", "shared overrun", "unfenced store"]
 
 
@@ -70,7 +73,7 @@ def _folder():
 
 @functools.cache
 def build(kernel, gpu, renderer, edit):
-    source, options = renderer.render(kernel, gpu), ["-shared", "-Wl,-Bsymbolic", "-xc++", "-"]
+    source, options = renderer.render(kernel, gpu), ["-xc++", "-", *LINKING]
     if source.name.endswith("nvfuser"):
         code = _on_nvfusers_runtime(source, kernel.wide_indices)
     else:

@@ -101,7 +101,6 @@ other_gelu.register_fake(torch.empty_like)
         (other_gelu, torch.float32, "`gelu` at"),
         (lambda x: x**x, torch.int32, None),
         (lambda x: x.to(torch.float8_e8m0fnu), torch.float32, None),
-        (lambda x: x.float(), torch.float4_e2m1fn_x2, "can only be copied"),
         (lambda x: x.floor() + x.round(), torch.int32, None),
         (torch.no_grad()(lambda x: -x), torch.float32, None),
         (lambda x: tt.transpose(x, pad=True), torch.float32, None),
@@ -112,6 +111,12 @@ def test_explain_compiles_or_says_why_not(function, dtype, reason):
     found = tt.explain(lambda x: function(x).T.contiguous(), [torch.empty(48, 62, dtype=dtype, device="meta")])
     assert found.reason is None and bool(found.left_to_pytorch) == bool(reason)
     assert not reason or any(reason in cause for cause in found.left_to_pytorch)
+
+
+def test_packed_numbers_are_not_computed_with():
+    x = torch.empty(48, 62, dtype=torch.float4_e2m1fn_x2, device="meta")
+    cause = tt.explain(lambda x: x.float().T.contiguous(), [x]).left_to_pytorch[0]
+    assert "can only be copied" in cause or "packs two fp4 values" in cause  # the newest torch says it first
 
 
 def test_a_default_device_changes_nothing(device, launches):

@@ -3,12 +3,14 @@
 import collections
 import contextvars
 import functools
+import gc
 import itertools
 import logging
 import os
 import random
 import threading
 import warnings
+import weakref
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 
@@ -228,7 +230,90 @@ def a_reshape_in_place(device):
     return function
 
 
+def a_named_tuple(device):
+    state = [collections.namedtuple("State", "mean count")(torch.zeros(40, device=device), 1)]
+
+    def function(x):
+        state[0] = state[0]._replace(mean=state[0].mean + x[0])
+        return x * state[0].count + state[0].mean * len(state[0])
+
+    return function
+
+
+def a_least_recently_used_table(device):
+    table = collections.OrderedDict(a=1, b=2, c=3)
+
+    def function(x):
+        table.move_to_end(key := next(iter(table)))
+        return x * table[key]
+
+    return function
+
+
+def a_list_that_is_repeated_in_place(device):
+    def function(x, seen=[0]):  # noqa: B006
+        before = len(seen)
+        seen *= 2
+        return x * before
+
+    return function
+
+
+def numpy_numbers(device):
+    scales = iter(np.arange(1, 9) / 7)
+    count, third = np.int64(3), np.float32(1 / 3)
+    return lambda x: (x.int() * next(scales) + count) * third
+
+
+def a_lazy_module(device):
+    layer = nn.LazyLinear(40, device=device)
+    return lambda x: layer(x) + torch.rand_like(x)
+
+
+def inexact_arithmetic_on_a_number(device):
+    state = SimpleNamespace(number=0.1)
+
+    def function(x):
+        state.number *= 3
+        return x * ((state.number + 1e16) - 1e16 + 1)
+
+    return function
+
+
+def clipped_gradients(device):
+    weight = nn.Parameter(torch.ones(24, 40, device=device))
+
+    def function(x):
+        weight.grad = x * 2
+        nn.utils.clip_grad_norm_([weight], 1.0, foreach=True)
+        torch._foreach_add_([weight.grad], 1)
+        return weight.grad * 3
+
+    return function
+
+
+def the_base_of_a_view(device):
+    def function(x):
+        y = x * 2
+        view = y[2:]
+        y += 1
+        return view._base * 2
+
+    return function
+
+
+def a_switch_that_it_restores(device):
+    def function(x):
+        with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+            y = nn.functional.scaled_dot_product_attention(*[x[None, None]] * 3)[0, 0]
+        return y * (1 + torch.backends.cuda.flash_sdp_enabled())
+
+    return function
+
+
 PROGRAMS = [
+    *(a_named_tuple, a_least_recently_used_table, a_list_that_is_repeated_in_place, numpy_numbers, a_lazy_module),
+    *(inexact_arithmetic_on_a_number, clipped_gradients, the_base_of_a_view, a_switch_that_it_restores),
     *(a_generator_of_its_own, numpy_state, a_numpy_write_between_two_reads, an_iterator, a_python_generator),
     *(a_list_iterator, a_queue, a_default_dict, a_cached_tensor, a_cached_list, a_cached_property, a_class_attribute),
     *(a_mutable_default, a_thread_local, a_dataclass, a_thread_inside, a_failure_that_it_catches, a_seed),
@@ -253,18 +338,23 @@ def test_its_state_advances_as_in_eager(make, device, launches):
 class Settings:
     gain = 1.0
 
+    def offset(self):
+        return 0
+
 
 def test_what_changes_between_calls_is_seen(device, launches, monkeypatch):
     def function(x, scale=[1.0]):  # noqa: B006
-        return T(model(x) * GAIN * Settings.gain * scale[0] * float(os.environ["GAIN"]) * table["w"].shape[0])
+        gain = GAIN * Settings.gain * scale[0] * float(os.environ["GAIN"]) * table["w"].shape[0]
+        return T(model(x) * gain + table["settings"].offset())
 
     monkeypatch.setenv("GAIN", "1")
     model, x = nn.Sequential(nn.Linear(40, 40), nn.Dropout(1.0)).to(device).eval(), torch.randn(24, 40, device=device)
-    fused, table = tt.fuse(function), {"w": nn.Parameter(torch.ones(2))}
+    fused, table = tt.fuse(function), {"w": nn.Parameter(torch.ones(2)), "settings": Settings()}
     changes = (
         lambda: None,
         lambda: monkeypatch.setitem(globals(), "GAIN", 2.0),
         lambda: monkeypatch.setattr(Settings, "gain", 3.0),
+        lambda: monkeypatch.setattr(Settings, "offset", lambda self: 9),
         lambda: monkeypatch.setenv("GAIN", "5"),
         lambda: function.__defaults__[0].insert(0, 7.0),
         lambda: setattr(table["w"], "data", torch.ones(3)),
@@ -328,15 +418,53 @@ def test_it_returns_whatever_the_function_does(device, launches):
     assert torch.equal(found.y, x.T) and found.shape.numel() == 960 and same is cache and len(launches) == 1
 
 
-def test_a_counter_is_named_once_and_the_values_stay_right(device, launches):
-    def function(x):
-        seen.append(0)
-        return T(x * len(seen))
+def test_a_generator_that_it_returns_runs_when_it_is_asked(device, launches):
+    def program(wrap):
+        def function(x):
+            y = T(x + 1)
+            return (y * scale[0] for _ in range(2))
 
-    seen, fused, x = [], tt.fuse(function), torch.ones(8, 8, device=device)
-    with pytest.warns(UserWarning, match=rf"`function` at {__file__}:\d+ {MOST_CAPTURES} times.*seen") as caught:
-        assert [fused(x)[0, 0].item() for _ in range(MOST_CAPTURES + 9)] == [n + 1 for n in range(len(seen))]
+        scale = [1]
+        found = wrap(function)(torch.randn(24, 40, device=device))
+        scale[0] = 2
+        return list(found)
+
+    assert agrees_with_eager(program, launches) == 1
+
+
+def test_what_keeps_changing_is_named_once_and_the_values_stay_right(device, launches):
+    def function(x):
+        return T(x * len(state.name))
+
+    def call():
+        state.name += "+"
+        return fused(x)[0, 0].item()
+
+    state, fused, x = SimpleNamespace(name=""), tt.fuse(function), torch.ones(8, 8, device=device)
+    with pytest.warns(UserWarning, match=rf"`function` at {__file__}:\d+ {MOST_CAPTURES} times.*name") as caught:
+        assert [call() for _ in range(MOST_CAPTURES + 9)] == [n + 1 for n in range(MOST_CAPTURES + 9)]
     assert len(caught) == 1 and len(launches) >= MOST_CAPTURES
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_list_that_keeps_growing_stays_fused(device, launches):
+    def function(x):
+        log.append(y := T(x + 1))
+        return T(y * 2)
+
+    log, fused, x = [], tt.fuse(function), torch.ones(8, 8, device=device)
+    for count in range(1, MOST_CAPTURES + 9):
+        launches.clear()
+        assert fused(x)[0, 0] == 4 and len(log) == count and launches
+
+
+def test_a_fused_model_is_freed(device, launches):
+    model = nn.Sequential(nn.ReLU(), nn.PixelShuffle(2), nn.Linear(16, 4)).to(device)
+    model.forward, weight = tt.fuse(model.forward), weakref.ref(model[2].weight)
+    model(torch.randn(2, 4, 8, 8, device=device))
+    del model
+    gc.collect()
+    assert launches and weight() is None
 
 
 def test_each_function_has_its_own_limit_and_the_users_compiler_is_as_it_was(device, launches):
@@ -401,3 +529,22 @@ def test_an_error_in_a_graph_leaves_no_context_open(emulated, launches):
         tt.fuse(function)(torch.randn(8, 8), torch.tensor([9]))
     assert torch.is_grad_enabled() and not (torch.is_autocast_enabled("cpu") or torch.is_inference_mode_enabled())
     assert torch.autocast_increment_nesting() == 1 == torch.autocast_decrement_nesting() + 1 == len(launches)
+
+
+def test_an_error_that_only_values_cause_reaches_the_functions_own_handlers(emulated, launches):
+    def program(wrap):
+        def function(x, index):
+            y = T(x + 1)
+            try:
+                with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+                    return y.index_select(0, index)
+            except IndexError:
+                return -y
+            finally:
+                log.append(len(log))
+
+        log, run = [], wrap(function)
+        results = [run(torch.randn(8, 8), torch.tensor([row])) for row in (1, 9, 2)]
+        return results, log, torch.backends.cuda.flash_sdp_enabled()
+
+    assert agrees_with_eager(program, launches) == 3

@@ -3,6 +3,7 @@
 import inspect
 import json
 from functools import reduce
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -160,7 +161,8 @@ class Identity(torch.autograd.Function):
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (swallowing, "`mean`"),
+        (lambda x: T(x - x.mean()), "`mean`"),
+        (swallowing, "Python runs a step.*`try`|Dynamo does not follow"),
         (lambda x: T(F.dropout(x, 0.0) + F.dropout(x, 1e-30)), "`dropout`"),
         (lambda x: T(x + 0 * torch.rand(64, device=x.device)), "`rand`.*random numbers"),
         (lambda x: T(x.clamp_(-99, 99)[:, [2, 1, 0]] * 2), "`clamp_`"),
@@ -211,6 +213,29 @@ def test_explain_leaves_its_inputs_alone(device):
     inputs = *torch.ones(2, 48, 48, device=device), torch.zeros(1, device=device)
     assert len(tt.explain(function, inputs).kernels) == 2
     assert [x.max().item() for x in inputs] == [1, 1, 0] and not inputs[2]._version
+
+
+def test_explain_takes_a_write_into_a_computed_tensor_and_names_pytorchs_own_error(device):
+    x = torch.randn(48, 64, device=device, requires_grad=True)
+    assert tt.explain(lambda y: T(y.add_(1) * 2), [x * 1]).kernels
+    assert "size of tensor a (64) must match" in tt.explain(lambda y: T(y + y.T), [x]).reason
+
+
+def test_strict_takes_what_is_no_work(device, launches):
+    def function(x, y):
+        return T(x.data.to(torch.result_type(x, y)) + y * torch.can_cast(y.dtype, x.dtype))
+
+    inputs = torch.randn(48, 64, device=device), torch.ones(64, dtype=torch.float64, device=device)
+    assert torch.equal(tt.fuse(function, strict=True)(*inputs), function(*inputs)) and len(launches) == 1
+
+
+def test_the_steps_of_a_recurrence_are_not_repeated_for_each_part_of_their_stack(device, launches):
+    def scan(gates, xs):
+        return torch.stack(list(accumulate(zip(gates, xs, strict=True), lambda h, p: h * p[0] + p[1], initial=xs[0])))
+
+    inputs = torch.randint(-1, 2, (2, 48, 8, 16), device=device).float()
+    assert torch.equal(tt.fuse(scan)(*inputs), scan(*inputs)) and launches
+    assert sum(len(plan.problem.program.steps) for plan in launches) < 48 * 20
 
 
 def heat(steps):
@@ -274,15 +299,20 @@ def llama():
     return model, (torch.randint(50, (2, 16)), torch.ones(2, 16)), lambda output: output.logits
 
 
-@pytest.mark.parametrize("make", [swin, llama])
-def test_a_whole_model_gives_eagers_outputs_and_gradients(make, device, launches):
+def encoder():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    return nn.TransformerEncoder(layer, 3), (torch.randn(8, 8, 16),), lambda y: y
+
+
+@pytest.mark.parametrize(("make", "kernels"), [(swin, 10), (llama, 10), (encoder, 3)])
+def test_a_whole_model_gives_eagers_outputs_and_gradients(make, kernels, device, launches):
     def program(wrap):
         model, inputs, result_of = make()
         result = result_of(wrap(model.to(device))(*(x.to(device) for x in inputs)))
         result.square().sum().backward()
         return result, [parameter.grad for parameter in model.parameters()]
 
-    assert agrees_with_eager(program, launches, rtol=1e-4, atol=1e-4) >= 10
+    assert agrees_with_eager(program, launches, rtol=1e-4, atol=1e-4) >= kernels
 
 
 class Affine(nn.Module):

@@ -56,9 +56,9 @@ def calls_through(wrapper: Callable[..., None]) -> Context:
     return _wrapped(InstructionTranslatorBase, "call_function", wrapper)
 
 
-def values_through(wrapper: Callable[..., None]) -> Context:
-    """For each value that goes onto the stack: the tracer, and the value."""
-    return _wrapped(InstructionTranslatorBase, "push", wrapper)
+def steps_through(wrapper: Callable[..., Any]) -> Context:
+    """For each instruction that Dynamo meets: the tracer."""
+    return _wrapped(InstructionTranslatorBase, "step", wrapper)
 
 
 def objects_through(wrapper: Callable[..., Any]) -> Context:
@@ -66,13 +66,14 @@ def objects_through(wrapper: Callable[..., Any]) -> Context:
     return _wrapped(VariableBuilder, "__call__", wrapper)
 
 
-def with_every_ending() -> Context:
-    """Each graph break gives the backend a graph. Its reason says whether the frame has written an outside object."""
+def with_every_ending(on_end: Callable[[set[int]], None]) -> Context:
+    """Each graph break gives the backend a graph. Its reason has the ids of the outside objects that were written."""
 
     def end(own: Any, output: Any, tracer: Any, reason: Any, *args: Any, **kwargs: Any) -> Any:
-        tracked = output.side_effects.id_to_variable.values()
-        old = (one for one in tracked if type(one.mutation_type).__name__.endswith("Existing"))
-        reason.changes_objects = any(map(output.side_effects.is_modified, old))
+        tracked = output.side_effects.id_to_variable.items()
+        old = ((key, one) for key, one in tracked if type(one.mutation_type).__name__.endswith("Existing"))
+        reason.written = {key for key, one in old if output.side_effects.is_modified(one)}
+        on_end(reason.written)
         if reason.graph_break and not output.count_calls():
             output.graph.call_function(tuple)
         return own(output, tracer, reason, *args, **kwargs)
@@ -80,8 +81,9 @@ def with_every_ending() -> Context:
     return _wrapped(OutputGraph, "compile_subgraph", end)
 
 
-def guarded_class_attributes() -> Context:
-    """Torch 2.11 takes a number or a string of a class's for a constant, with no guard."""
+@contextlib.contextmanager
+def guarded_class_attributes() -> Iterator[None]:
+    """Torch 2.11 takes a class's numbers, strings and methods for constants, with no guard."""
 
     def attribute(own: Any, owner: Any, tracer: Any, name: str) -> Any:
         found = own(owner, tracer, name)
@@ -90,8 +92,17 @@ def guarded_class_attributes() -> Context:
             return VariableBuilder(tracer, AttrSource(owner.source, name))(found.as_python_constant())
         return found
 
-    is_old = "var_getattr" in vars(UserDefinedClassVariable)
-    return _wrapped(UserDefinedClassVariable, "var_getattr", attribute) if is_old else contextlib.nullcontext()
+    def inline(own: Any, tracer: Any, function: Any, *arguments: Any) -> Any:
+        is_plain = type(function).__name__ in ("UserFunctionVariable", "UserMethodVariable")
+        if is_plain and (source := function.get_source()):
+            VariableBuilder(tracer, source)(function.fn)
+        return own(tracer, function, *arguments)
+
+    with contextlib.ExitStack() as stack:
+        if "var_getattr" in vars(UserDefinedClassVariable):
+            stack.enter_context(_wrapped(UserDefinedClassVariable, "var_getattr", attribute))
+            stack.enter_context(_wrapped(InstructionTranslatorBase, "inline_user_function_return", inline))
+        yield
 
 
 @contextlib.contextmanager

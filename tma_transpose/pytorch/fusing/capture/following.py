@@ -36,6 +36,8 @@ from tma_transpose.runtime.torch_private import are_hooks_allowed, is_watched, s
 MOST_CAPTURES = 64  # calls of one fused function on which Dynamo follows the same code anew
 REMEMBERED_CODES = 256
 PACKAGE = str(Path(__file__).parents[3])
+# Its own, and those that it meets in the function. Python then runs the frame, and raises the user's in their place.
+DYNAMOS_ERRORS = RuntimeError, AssertionError, LookupError, ValueError, TypeError, AttributeError, ArithmeticError
 SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 # The follower of the present call, and the refusals that it has met.
@@ -103,7 +105,7 @@ class Follower:
         try:
             with following_like_eager():
                 answer = _converter()(frame, entries, state)
-        except (RuntimeError, AssertionError) as error:  # any error of Dynamo's. Python raises the user's own.
+        except DYNAMOS_ERRORS as error:
             return self._leave(code, first_lines(getattr(error, "inner_exception", error)) or repr(error), refusals)
         if answer.guarded_code is not None:
             self._captures[code] += is_new_call
@@ -220,10 +222,11 @@ def _entry_to(fn: Any) -> tuple[_Copy, Callable[..., Any]]:
         return fn(*args, **kwargs)
 
     own: Any = fn if _is_users(fn) else call
-    owners = (fn.__code__, fn.__globals__) if own is fn else (fn if inspect.isroutine(fn) else type(fn), None)
+    # Never the function itself, which may hold a model.
+    owners = (fn.__code__, fn.__globals__) if own is fn else (getattr(inspect.unwrap(fn), "__code__", type(fn)), None)
     key = id(owners[0]), id(owners[1])
     if (copy := _COPIES.get(key)) is None or copy.captures >= MOST_CAPTURES:
-        name = COPY + (own.__code__.co_name if own is fn else getattr(owners[0], "__name__", "call"))
+        name = COPY + (own.__code__.co_name if own is fn else getattr(fn, "__name__", type(fn).__name__))
         copy = _COPIES[key] = _Copy(own.__code__.replace(co_name=name), owners)
         torch.compile(FunctionType(copy.code, {}, closure=own.__closure__), backend=_backend)  # lest it be skipped
         if len(_COPIES) > REMEMBERED_CODES:

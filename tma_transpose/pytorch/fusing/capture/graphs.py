@@ -22,12 +22,12 @@ class Graph:
         self.results = graph.graph_copy(module.graph, copies)
         for node, copy in copies.items():
             copy.meta = noted(node)
-            if node.op == "call_method" and node.target == "item":  # of a float that changes, which comes as it is
+            if node.target == "item" and type(copy.meta["example"]) is float:  # one that changes, and comes as it is
                 copy.op, copy.target = "call_function", float
             if is_answered(node):
                 graph.erase_node(copy)
         ending = module.compile_subgraph_reason
-        self.module, self.ending, self.changes_objects = module, _described(ending), ending.changes_objects
+        self.module, self.ending, self.changes_objects = module, _described(ending), bool(ending.written)
         self.inputs = [node for node in graph.nodes if node.op == "placeholder"]
         self.nodes = [node for node in graph.nodes if node.op != "placeholder"]
         graph.output(self.results)  # which makes it a user of each

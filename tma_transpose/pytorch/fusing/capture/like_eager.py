@@ -5,16 +5,19 @@ import inspect
 import logging
 import random
 import warnings
-from collections import OrderedDict, deque
+from collections import OrderedDict, deque, namedtuple
 from collections.abc import Callable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from tma_transpose.pytorch.fusing.capture.graphs import LIBRARIES
 from tma_transpose.pytorch.fusing.recording import calls
+from tma_transpose.pytorch.fusing.recording.symbolic import hint
 from tma_transpose.pytorch.portable import is_being_fused
 from tma_transpose.runtime import dynamo_private as dynamo
 
@@ -33,6 +36,7 @@ SETTINGS = {
     "capture_profiler_record_function": False,
     "trace_autograd_ops": False,
     "optimize_ddp": False,
+    "do_not_emit_runtime_asserts": True,  # that pass also rewrites arithmetic on floats as if it were exact
     # Numbers and sizes that change share a graph, and the follower has a limit of its own.
     "assume_static_by_default": True,
     "automatic_dynamic_shapes": True,
@@ -45,11 +49,18 @@ SETTINGS = {
     "record_runtime_overhead": False,
     "run_gc_after_compile": False,
 }
-LOGS = "torch._dynamo", "torch._subclasses.fake_tensor", "torch._logging"
+LOGS = "torch._dynamo", "torch._subclasses.fake_tensor", "torch._logging", "torch._guards"
 # Libraries take other ways when they hear a yes: transformers then gives attention a mask, and so a slower kernel.
 ASKING = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting
+LAYERS = str(Path(torch.nn.__file__).parent)
 # It writes an array while it follows the function, draws from a generator's old state, and only notes a stream.
-MISREAD = np.ndarray, random.Random, torch.Stream, torch.Event
+MISREAD = np.ndarray, np.generic, random.Random, torch.Stream, torch.Event
+NAMED_TUPLES_MAKER = namedtuple("Any", ())._make.__code__
+MULTIPLY_IN_PLACE = 18  # among the operations of BINARY_OP
+ON_DTYPES = torch.can_cast, torch.result_type  # it would take their answers for tensors
+# These do nothing, or the follower leaves them after an error.
+CONTEXTS_IN_GRAPHS = "GradMode", "InferenceMode", "AutocastMode", "Null", "Profiler", "FxTracebackAnnotate"
+MOST_LENGTHS, REMEMBERED_OBJECTS = 3, 4096
 PURE_CACHES = "torch", "einops"
 FACTORIZATIONS = "cholesky", "inv", "inverse", "solve", "eig", "eigh", "eigvalsh", "svd", "lu_factor", "lstsq"
 
@@ -60,11 +71,11 @@ def following_like_eager() -> Iterator[None]:
     with (
         dynamo.configured(SETTINGS),
         dynamo.calls_through(_call),
-        dynamo.values_through(_value),
+        dynamo.steps_through(_step),
         dynamo.objects_through(_object),
         dynamo.guarded_class_attributes(),
         dynamo.plain_floats(),
-        dynamo.with_every_ending(),
+        dynamo.with_every_ending(_note_written),
         _quietly(),
     ):
         yield
@@ -82,18 +93,71 @@ def _quietly() -> Iterator[None]:
         yield
 
 
-def _value(push: Callable[..., None], tracer: Any, value: Any) -> None:
-    """Dynamo would take `x.T` of an input again after its graph, in whatever grad mode holds there."""
-    node = getattr(getattr(value, "__dict__", {}).get("proxy"), "node", None)
-    if node is not None and node.target is getattr and calls.is_recordable(node):
-        value.source = None
-    push(tracer, value)
+def _step(step: Callable[..., Any], tracer: Any) -> Any:
+    before = len((graph := tracer.output.graph).nodes)
+    _refuse_misread_instruction(tracer, tracer.instructions[tracer.instruction_pointer or 0])
+    goes_on = step(tracer)
+    made = [node for node in _newest(graph, before) if node.op.startswith("call") and not calls.changes_state(node)]
+    if made and goes_on and graph is tracer.output.root_tracer.graph and _is_in_a_try(tracer):
+        raise dynamo.GraphBreak("an error in a graph would pass its `try` or `with` by")
+    if made and made[0].target is getattr and calls.is_recordable(made[0]) and tracer.stack:
+        tracer.stack[-1].source = None  # or `x.T` would be taken again after the graph, in that grad mode
+    return goes_on
+
+
+def _refuse_misread_instruction(tracer: Any, instruction: Any) -> None:
+    name, kinds = instruction.opname, [type(one).__name__ for one in tracer.stack[-2:]]
+    if name == "INPLACE_MULTIPLY" or (name, instruction.arg) == ("BINARY_OP", MULTIPLY_IN_PLACE):
+        if type(tracer.stack[-2].realize()).__name__ == "ListVariable":
+            raise dynamo.GraphBreak("torch 2.11 would not repeat a list in place")
+    elif (name, instruction.argval) == ("LOAD_ATTR", "_base"):
+        raise dynamo.GraphBreak("Dynamo would take `_base` for a tensor that shares no memory with the view")
+    elif name == "RETURN_VALUE" and tracer.parent is None and kinds[-1:] == ["LocalGeneratorObjectVariable"]:
+        raise dynamo.GraphBreak("Dynamo would run a generator to its end before it returns it")
+
+
+def _newest(graph: torch.fx.Graph, before: int) -> Iterator[torch.fx.Node]:
+    return islice(reversed(graph.nodes), max(len(graph.nodes) - before, 0))
+
+
+def _is_in_a_try(tracer: Any) -> bool:
+    """Or one of its callers is. Torch's own `try` around a module's hooks only raises again."""
+    while tracer is not None:
+        handlers = {id(block.target) for block in tracer.block_stack}
+        entry = getattr(tracer.current_instruction, "exn_tab_entry", None)
+        while entry is not None:  # from Python 3.11 on. A comprehension has a handler too, of another kind.
+            if entry.target.opname == "PUSH_EXC_INFO":
+                handlers.add(id(entry.target))
+            entry = entry.target.exn_tab_entry
+        contexts = (one.ctx for one in tracer.stack if type(one).__name__ == "WithExitFunctionVariable")
+        harmless = sum(type(context).__name__.startswith(CONTEXTS_IN_GRAPHS) for context in contexts)
+        if len(handlers) > harmless and not tracer.f_code.co_filename.startswith(LAYERS):
+            return True
+        tracer = tracer.parent
+    return False
+
+
+_LENGTHS: dict[int, set[int]] = {}  # by the id of an object that a function writes: those at which Dynamo met it
+
+
+def _note_written(ids: set[int]) -> None:
+    if len(_LENGTHS) > REMEMBERED_OBJECTS:
+        _LENGTHS.clear()
+    _LENGTHS.update((key, set()) for key in ids - _LENGTHS.keys())
 
 
 def _object(build: Callable[..., Any], builder: Any, value: Any) -> Any:
-    """Python runs the steps that use an object of which Dynamo's model is wrong."""
-    if isinstance(value, MISREAD) or (isinstance(value, deque) and value.maxlen is not None):
-        raise dynamo.GraphBreak(f"Dynamo does not follow a {type(value).__name__} as Python does")
+    """Python runs the steps that use an object of which Dynamo's model is wrong, or holds for one call only."""
+    if type(value) in (np.float64, np.int64):  # PyTorch takes them for Python's numbers
+        return builder.wrap_literal(value.item())
+    is_users = not builder.tx.f_code.co_filename.startswith(LIBRARIES)
+    may_be_reordered = type(value) is OrderedDict and len(value) > 1 and is_users  # which no guard would see
+    if isinstance(value, MISREAD) or may_be_reordered or (isinstance(value, deque) and value.maxlen is not None):
+        raise dynamo.GraphBreak(f"Dynamo does not follow the type {type(value).__name__} as Python does")
+    if isinstance(value, list | dict | set | deque) and (lengths := _LENGTHS.get(id(value))) is not None:
+        lengths.add(len(value))
+        if len(lengths) >= MOST_LENGTHS:
+            raise dynamo.GraphBreak(f"a {type(value).__name__} keeps growing, and each length would be a new graph")
     variable = build(builder, value)
     if type(value) is OrderedDict and not value:  # such as the hooks of all modules, which it would not guard
         variable.call_method(builder.tx, "__len__", [], {})
@@ -103,13 +167,18 @@ def _object(build: Callable[..., Any], builder: Any, value: Any) -> Any:
 def _call(call: Callable[..., None], tracer: Any, function: Any, *arguments: Any) -> None:
     """Dynamo ends its graph before a call that raises here. Python then makes the call, and a new graph follows."""
     callee: Any = getattr(function, "value", None)
-    is_asked = any(callee is one for one in ASKING) and not tracer.f_code.co_filename.startswith(LIBRARIES)
+    file = tracer.f_code.co_filename
+    is_asked = any(callee is one for one in ASKING) and (file.startswith(LAYERS) or not file.startswith(LIBRARIES))
     if is_asked or getattr(function, "fn", None) is is_being_fused:
         tracer.push(function.build(tracer, not is_asked))
         return
-    if callee is torch.can_cast and not arguments[1]:  # Dynamo would take its answer for a tensor
-        tracer.push(function.build(tracer, callee(*(one.as_python_constant() for one in arguments[0]))))
+    if any(callee is one for one in ON_DTYPES) and not arguments[1]:
+        tracer.push(function.build(tracer, callee(*map(_example_of, arguments[0]))))
         return
+    if tracer.f_code is NAMED_TUPLES_MAKER and type(arguments[0][-1].realize()).__name__ == "MapVariable":
+        raise dynamo.GraphBreak("torch 2.11 would lose the items of a named tuple that is made from a `map`")
+    if isinstance(callee, LazyModuleMixin):
+        raise dynamo.GraphBreak("Dynamo would draw a lazy module's weights, and then set the generator back")
     if callee is torch.cuda.is_current_stream_capturing:
         raise dynamo.GraphBreak("its answer changes with no sign that Dynamo would see")
     if isinstance(getattr(callee, "__self__", None), random.Random):
@@ -118,17 +187,25 @@ def _call(call: Callable[..., None], tracer: Any, function: Any, *arguments: Any
         raise dynamo.GraphBreak(f"`{callee.__name__}` fails on some values, and a graph has no `except`")
     before = len((graph := tracer.output.graph).nodes)
     call(tracer, function, *arguments)
-    for node in islice(reversed(graph.nodes), max(len(graph.nodes) - before, 0)):
+    for node in _newest(graph, before):
         if getattr(node.target, "namespace", None) == "higher_order":
             # Dynamo would follow its backward pass now and once, or drop a checkpoint's random state.
             raise dynamo.GraphBreak("a custom autograd.Function, a hook or a checkpoint runs Python of its own")
         if calls.changes_strides(node):
             raise dynamo.GraphBreak(f"after `{calls.name_of(node)}`, Dynamo gives a tensor's other names its old shape")
     cached: Any = getattr(function, "wrapper_obj", None)
-    if hasattr(cached, "cache_info"):
-        is_constant = tracer.stack[-1].is_python_constant() and _is_frozen(tracer.stack[-1].as_python_constant())
-        if not is_constant and str(cached.__module__).partition(".")[0] not in PURE_CACHES:
+    if hasattr(cached, "cache_info") and str(cached.__module__).partition(".")[0] not in PURE_CACHES:
+        result = tracer.stack[-1]
+        if not (result.is_python_constant() and _is_frozen(result.as_python_constant())):
             raise dynamo.GraphBreak(f"Dynamo would pass the cache of `{cached.__name__}` by")
+
+
+def _example_of(variable: Any) -> Any:
+    if variable.is_python_constant():
+        return variable.as_python_constant()
+    example = variable.as_proxy().node.meta["example_value"]
+    is_tensor = isinstance(example, torch.Tensor)
+    return torch.empty([1] * example.dim(), dtype=example.dtype, device="meta") if is_tensor else hint(example)
 
 
 def _fails_on_some_values(callee: Any) -> bool:

@@ -110,7 +110,7 @@ class Split:
 
     def _add(self, node: fx.Node) -> None:
         needed = [one for one in node.all_input_nodes if one in self._waiting]
-        if calls.gives_numbers(node) and not needed:
+        if (calls.gives_numbers(node) or calls.takes_data(node)) and not needed:
             self.steps.append(node)
         elif (refusal := self._try(node)) is None:
             self._wait(node)
@@ -120,7 +120,7 @@ class Split:
         else:
             self._flush(needed if calls.only_reads(node) and not self._is_ordered else None)
             self.steps.append(node)
-            if calls.has_tensors(node) and not calls.takes_apart(node):
+            if calls.has_tensors(node) and not (calls.takes_apart(node) or calls.takes_data(node)):
                 self.refusals.append(type(refusal)(f"{calls.described(node)}: {refusal}"))
 
     def _is_in_the_way(self, node: fx.Node) -> bool:

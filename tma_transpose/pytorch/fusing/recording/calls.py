@@ -73,6 +73,11 @@ def is_answered(node: fx.Node) -> bool:
     return node.target is getattr and not node.users and name_of(node) not in VIEWS_BY_ATTRIBUTE
 
 
+def takes_data(node: fx.Node) -> bool:
+    """`x.data`, which is no work."""
+    return name_of(node) == "_get_data_attr"
+
+
 def takes_apart(node: fx.Node) -> bool:
     """A tuple of results."""
     return node.target is operator.getitem and type(example_of(node.args[0])) is tuple

@@ -11,7 +11,7 @@ from tma_transpose.ir.problem import dense_strides
 from tma_transpose.pytorch.cast import scaled_cast
 from tma_transpose.pytorch.fusing.recording.miniatures import layout_of
 from tma_transpose.pytorch.fusing.recording.nodes import Place
-from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage, moved
+from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage, moved, store_if_too_many
 from tma_transpose.pytorch.permute import new_output
 from tma_transpose.runtime.torch_private import whole_dispatcher
 
@@ -48,6 +48,7 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 def _joined(parts: Sequence[Tensor], dim: int, layout: Tensor) -> Tensor:
     new, start = _new(layout, parts[0].device), 0
+    store_if_too_many([x.home for x in parts if isinstance(x, StandIn)])
     for x in parts:
         target = new.narrow(dim, start, x.shape[dim])
         if (target.shape, target.device) != (x.shape, x.device):

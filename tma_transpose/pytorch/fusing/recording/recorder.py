@@ -94,7 +94,7 @@ class Recorder:
         return target
 
     def _in_place(self, op: Any, args: Any, kwargs: Any) -> StandIn:
-        if (plain := out_of_place(op)) is None or torch.Tag.inplace_view in op.tags:
+        if (plain := out_of_place(op)) is None or torch.Tag.inplace_view in op.tags or type(args[0]) is not StandIn:
             raise Unsupported(f"it writes with `{op.__name__}`, which is no pointwise operation in place")
         _refuse_overlap(*args)
         result = self.__torch_dispatch__(plain, (), args, kwargs)

@@ -3,6 +3,7 @@
 A view is only its sizes, strides and offset, so reading and writing through those serves every view operation.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
@@ -54,6 +55,18 @@ class Storage:
                 self.memory = Memory(layout, self.device, value=value)
         return self.memory
 
+    def store(self) -> None:
+        """Ends a kernel here."""
+        self.memory, self.value = self.in_memory(), None
+
+
+def store_if_too_many(parts: Sequence[Storage]) -> None:
+    """In a join each part is computed by itself. The steps of a recurrence would each repeat all those before."""
+    computed = [home for home in parts if home.value is not None and len(home.value.effort.loads) > 1]
+    if sum(len(home.value.effort.loads) for home in parts if home.value is not None) >= MAX_OPERANDS:
+        for home in computed:
+            home.store()
+
 
 def _new_tensor(sizes: Any, strides: Any, dtype: torch.dtype, device: torch.device, fill: Any = None) -> Tensor:
     new = torch.empty_strided(sizes, strides, dtype=dtype, device=device)
@@ -82,7 +95,7 @@ class StandIn(Hollow):
         if home.written is not None:
             return self._as_written()
         if home.value is not None and _ends_a_kernel(home.value, max(hint(elements), hint(self.layout_.numel()))):
-            home.memory, home.value = home.in_memory(), None
+            home.store()
         if self._last_read is None or self._last_read[0] is not (home.value or home.memory):
             node = self._signed(_read(home, self.layout_))
             is_loaded = home.value is None and home.memory is not None
