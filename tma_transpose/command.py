@@ -14,7 +14,7 @@ from tma_transpose.perf import options
 from tma_transpose.perf.bench import measure, prepare
 from tma_transpose.perf.bench_command import bench
 from tma_transpose.perf.candidates import OURS
-from tma_transpose.perf.operations import OPERATIONS, Operation
+from tma_transpose.perf.operations import Operation
 from tma_transpose.perf.sweep_command import sweep
 from tma_transpose.perf.tables import own_version
 from tma_transpose.perf.workloads import parse_workload
@@ -42,7 +42,7 @@ def demo() -> None:
         workload = parse_workload("8192 8192", "1 0", "bfloat16", "add_relu")
         inputs = workload.inputs("meta")
         typer.echo("relu(x + y).T.contiguous(), on two bfloat16 tensors of 8192 x 8192\n")
-        operation = OPERATIONS[workload.op]
+        operation = workload.operation
         typer.echo(f"{_explained(operation.function(workload.dims), inputs)}\n")
         typer.echo("The validators passed it, and NVRTC compiled it.")
         options.say_if_left_out("the flag and stock nvFuser")

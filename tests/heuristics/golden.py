@@ -4,7 +4,6 @@ from functools import cache
 from pathlib import Path
 
 from tma_transpose.heuristics import choose_params
-from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import parse_workload, random_workloads, read_workloads
 from tma_transpose.planning.gpu import KNOWN_GPUS
 from tma_transpose.targets import analyze_target
@@ -20,7 +19,7 @@ def problems():
     drawn = [*random_workloads(80, seed=1), *random_workloads(130, seed=1, fused=True)]
     cases = [(w, gpu) for w in shipped for gpu in (KNOWN_GPUS if w.group in ("aligned", "ragged") else ["h100"])]
     return {
-        f"{gpu} {w.name}": (analyze_target(OPERATIONS[w.op].ours(w.dims), w.inputs("meta"))[0].problem, KNOWN_GPUS[gpu])
+        f"{gpu} {w.name}": (analyze_target(w.operation.ours(w.dims), w.inputs("meta"))[0].problem, KNOWN_GPUS[gpu])
         for w, gpu in [*cases, *((w, "h100") for w in drawn)]
     }
 

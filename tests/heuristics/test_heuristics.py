@@ -10,7 +10,6 @@ import tma_transpose as tt
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.ir.expressions import Expressions, TensorInfo
 from tma_transpose.ir.problem import Operand, Problem, Program, Step
-from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import read_workloads
 from tma_transpose.planning.gpu import H100, KNOWN_GPUS, Gpu
 from tma_transpose.planning.plan import arena_bytes
@@ -127,7 +126,7 @@ def test_a_narrow_axis_gets_a_narrow_swizzle(width, swizzle):
 @pytest.mark.nvfuser
 def test_aligned_and_fused_workloads_are_ours_through_the_flag(workload, gpu):
     inputs = workload.inputs("meta")
-    plan = plan_of(OPERATIONS[workload.op].definition(workload.dims, inputs), inputs, KNOWN_GPUS[gpu])
+    plan = plan_of(workload.operation.definition(workload.dims, inputs), inputs, KNOWN_GPUS[gpu])
     assert plan.params.method in ("tma", "registers") and all("broadcast" in note for note in plan.notes)
 
 

@@ -10,7 +10,6 @@ from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, T, assert_identical, meta, 
 import tma_transpose as tt
 from tma_transpose.ir.problem import Problem
 from tma_transpose.kernels import render
-from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import read_workloads
 from tma_transpose.planning.gpu import H100, KNOWN_GPUS
 from tma_transpose.runtime.nvrtc import compile_source
@@ -38,7 +37,7 @@ def test_each_setting_has_its_tma_instructions(dtype, setting, gpu):
 @pytest.mark.parametrize("gpu", ["h100", "gb200"])
 @pytest.mark.parametrize("workload", read_workloads(), ids=lambda workload: workload.name)
 def test_workloads_compile_with_no_spills_and_an_aligned_arena(workload, gpu):
-    plan = plan_of(OPERATIONS[workload.op].ours(workload.dims), workload.inputs("meta"), KNOWN_GPUS[gpu])
+    plan = plan_of(workload.operation.ours(workload.dims), workload.inputs("meta"), KNOWN_GPUS[gpu])
     assert not plan.kernel.buffers or ".extern .shared .align 1024" in compiled(plan)
 
 

@@ -22,5 +22,5 @@ def test_the_flag_takes_each_segmented_workload_that_moves_the_innermost_axis():
     assert len({workload.name for workload in workloads}) == 78
     for workload in workloads:
         inputs = workload.inputs("meta")
-        reason = tt.explain(OPERATIONS[workload.op].definition(workload.dims, inputs), inputs).reason
+        reason = tt.explain(workload.operation.definition(workload.dims, inputs), inputs).reason
         assert "not a transpose" in reason if workload.dims == (1, 0, 2) else reason is None

@@ -20,7 +20,7 @@ from tma_transpose.perf.workloads import read_workloads
 from tma_transpose.planning.gpu import KNOWN_GPUS
 from tma_transpose.runtime.nvrtc import compile_source
 
-WORKLOADS = [workload for workload in read_workloads() if OPERATIONS[workload.op].in_nvfuser]
+WORKLOADS = [workload for workload in read_workloads() if workload.operation.in_nvfuser]
 LOAD = r"cp\.async\.bulk\.tensor\.\dd\.shared::cluster\.global"
 STORE = r"cp\.async\.bulk\.tensor\.\dd\.global\.shared::cta"
 
@@ -49,7 +49,7 @@ def test_each_setting_has_its_tma_instructions(dtype, setting, gpu):
 @pytest.mark.parametrize("gpu", ["h100", "gb200"])
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_workloads_compile_with_no_spills_and_an_aligned_arena(workload, gpu):
-    plan = plan_of(OPERATIONS[workload.op].ours(workload.dims), workload.inputs("meta"), KNOWN_GPUS[gpu])
+    plan = plan_of(workload.operation.ours(workload.dims), workload.inputs("meta"), KNOWN_GPUS[gpu])
     assert (".extern .shared .align 1024" in compiled(plan)) == bool(plan.kernel.buffers)
 
 
@@ -199,7 +199,7 @@ def test_the_bank_validator_finds_at_least_what_nvfuser_finds():
 
 @pytest.mark.parametrize("workload", [w for w in WORKLOADS if w.op != "copy"], ids=lambda w: w.name)
 def test_the_flag_and_fuse_get_one_plan(workload):
-    operation, inputs = OPERATIONS[workload.op], workload.inputs("meta")
+    operation, inputs = workload.operation, workload.inputs("meta")
     ours, flagged = (
         tt.explain(t, inputs) for t in (operation.ours(workload.dims), operation.definition(workload.dims, inputs))
     )
@@ -211,5 +211,5 @@ def test_the_flag_and_fuse_get_one_plan(workload):
 
 @pytest.mark.parametrize("workload", [w for w in WORKLOADS if w.group in ("aligned", "fused")], ids=lambda w: w.name)
 def test_the_upstream_baseline_has_a_plan_of_256_threads(workload):
-    fd = OPERATIONS[workload.op].definition(workload.dims, inputs := workload.inputs("meta"))
+    fd = workload.operation.definition(workload.dims, inputs := workload.inputs("meta"))
     assert plan_of(fd, inputs, **upstream_params(fd, inputs).given()).kernel.threads == 256

@@ -11,7 +11,6 @@ import tma_transpose as tt
 from tma_transpose.perf import host_times
 from tma_transpose.perf.bench import spread
 from tma_transpose.perf.checking import check_outputs
-from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import RANDOM_OPS, SHIPPED, parse_workload, random_workloads, read_workloads
 
 CLEAN = "name,dtype,shape,dims\nmine,float16,64 32,1 0\n"
@@ -73,7 +72,7 @@ def test_random_fused_workloads_are_each_one_kernel():
     some = list(random_workloads(40, seed=3, fused=True))
     assert {workload.op for workload in some} == set(RANDOM_OPS) and some != list(random_workloads(40, fused=True))
     for workload in some:
-        problem = plan_of(OPERATIONS[workload.op].function(workload.dims), workload.inputs("meta")).problem
+        problem = plan_of(workload.operation.function(workload.dims), workload.inputs("meta")).problem
         assert len(problem.outputs) == (2 if workload.op in ("two_outputs", "cast_both") else 1)
 
 
@@ -95,13 +94,13 @@ SMALL = {"pixel_shuffle": (2, 8, 9, 16), "patchify": (2, 3, 32, 48), "qkv_split"
 
 @pytest.mark.parametrize("job", [w for w in read_workloads() if w.group in ("jobs", "corners")], ids=lambda w: w.name)
 def test_a_job_is_one_kernel_and_right(job, device, launches):
-    function = OPERATIONS[job.op].function(job.dims)
+    function = job.operation.function(job.dims)
     method = tt.explain(function, job.inputs("meta")).params.method
     if device != "cuda":
         cut = [size if size < 20 else 16 + size % 8 for size in job.shape[:12]]
         job = replace(job, shape=SMALL.get(job.op, tuple(cut)), dims=tuple(dim for dim in job.dims if dim < 12))
     inputs = job.inputs(device)
-    fused = tt.fuse(OPERATIONS[job.op].function(job.dims), tt.TransposeParams(method=method), strict=True)
+    fused = tt.fuse(job.operation.function(job.dims), tt.TransposeParams(method=method), strict=True)
     check_outputs("fuse", job, inputs, fused(*inputs))
     assert len(launches) == 1
 

@@ -29,6 +29,12 @@ MOVES = {
     "pad and crop": lambda x: F.pad(x, (1, 2, -3, 1)),
     "a crop to nothing, and a pad": lambda x: torch.cat([F.pad(x[..., :1], (2, -1)), x], -1),
     "circular pad": lambda x: F.pad(x, (2, 2, 1, 1), "circular"),
+    "reflecting pad": lambda x: T(F.pad(x, (3, 1, 0, 15), "reflect")),
+    "replicating pad, and a crop": lambda x: F.pad(x, (40, -2, 1, 0, 2, 3), "replicate"),
+    "a pad of a reflection": lambda x: F.pad(F.pad(x[0], (2, 2), "reflect"), (1, 0, 0, 1)),
+    "tril": lambda x: T(x.tril(3)),
+    "triu": lambda x: x.mT.triu(-5),
+    "a triangle that is all, and one that is nothing": lambda x: torch.cat([x.tril(40), x.triu(40)]),
     "roll": shifted_windows,
     "flat roll": lambda x: x.roll(5),
     "flip": lambda x: T(x.flip(1, 3)),
@@ -84,9 +90,9 @@ def test_moves_that_undo_each_other_leave_plain_strides():
     assert plan.problem.program.is_copy and plan.params.method == "tma"
 
 
-def test_shapes_share_a_kernel_with_stages():
+def test_shapes_share_a_kernel_with_a_window():
     kernels = {plan_of(lambda x: T(F.pad(x, (0, 0, 0, -len(x) % 128))), [meta(n, 512)]).kernel for n in (900, 1001)}
-    assert len(kernels) == 1 and any(move.stages for move in kernels.pop().moves)
+    assert len(kernels) == 1 and any(move.window for move in kernels.pop().moves)
 
 
 def test_positions_past_32_bits(device, launches):
@@ -156,18 +162,35 @@ def test_joins_of_joins_end_a_kernel_before_they_multiply():
     assert 1 < len(found.kernels) <= 10 and not found.left_to_pytorch
 
 
-@pytest.mark.parametrize(
-    ("function", "shape", "sizes"),
-    [
-        (lambda x: T(F.pad(x, (1, 1, 1, 1)), (0, 2, 3, 1)), (2, 64, 7, 7), [2, 64, 81]),
-        (lambda x: F.pad(x, (1, 1, 1, 1)), (50, 4, 4), [1, 1800]),
-        (lambda x: torch.stack([x, -x], -1), (30, 40), [1, 2400]),
-        (lambda x: F.pad(x, (1, 1)), (30, 62), [30, 64]),
-        (lambda x: F.pad(x, (1, 1)), (30, 300), [30, 302]),
-        (lambda x: F.pad(x.T, (1, 1)).contiguous(), (28, 40), [30, 40]),
-    ],
-)
-def test_short_rows_merge_across_a_jump_unless_that_hides_a_transpose(function, shape, sizes, device, launches):
-    x = torch.randn(shape, device=device).half()
-    assert_identical(tt.fuse(function, strict=True)(x), function(x))
-    assert sorted(launches[0].problem.sizes) == sizes
+WITH_GRADIENTS = {
+    "nearest": lambda x: F.interpolate(x, scale_factor=(2, 3)),
+    "nearest-exact": lambda x: F.interpolate(x[0], 50, mode="nearest-exact"),
+    "nearest in three axes": lambda x: F.interpolate(x[None], (3, 12, 20)),
+    "F.unfold": lambda x: F.unfold(x, (3, 2), (1, 2), (1, 2), (2, 1)),
+    "F.unfold with no batch": lambda x: F.unfold(x[0], 2),
+    "reflecting pad": lambda x: F.pad(x, (3, 1, 2, 5), "reflect"),
+    "replicating pad": lambda x: F.pad(x[0], (2, 11), "replicate"),
+    "tril": lambda x: x.tril(1),
+    "triu in place": lambda x: (x * 2).triu_(),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("name", WITH_GRADIENTS)
+def test_it_has_eagers_layout_and_gradient(name, layout, device, launches):
+    x = torch.randint(-9, 9, (2, 3, 6, 10), device=device).float().contiguous(memory_format=layout).requires_grad_()
+    found, expected = (run(x) for run in (tt.fuse(WITH_GRADIENTS[name], strict=True), WITH_GRADIENTS[name]))
+    assert_identical(found.detach(), (as_on_a_gpu(expected) if "pad" in name else expected).detach())
+    assert len(launches) == 1
+    weights = torch.randint_like(expected, 9)
+    assert torch.equal(*(torch.autograd.grad(y, x, weights)[0] for y in (found, expected)))
+
+
+@pytest.mark.parametrize("options", [{"scale_factor": 1.5}, {"size": 12 * 41}, {"scale_factor": 2.04}])
+def test_an_interpolation_that_is_no_plain_repeat_is_left_to_pytorch(options, device):
+    def function(x):
+        return T(F.interpolate(x, **options))
+
+    x = torch.randn(2, 8, 12, device=device)
+    assert torch.equal(tt.fuse(function)(x), function(x))
+    assert "not whole" in tt.explain(function, [x]).left_to_pytorch[0]

@@ -18,6 +18,7 @@ from tma_transpose.heuristics.candidates import (
 from tma_transpose.heuristics.changing import shared_plan
 from tma_transpose.heuristics.sides import choose_sides, is_output_smem_transpose
 from tma_transpose.ir.problem import Problem
+from tma_transpose.planning.fill_plan import needs_fill
 from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.params import Method, TransposeParams
 
@@ -59,7 +60,7 @@ def _completed(problem: Problem, gpu: Gpu, params: TransposeParams, methods: lis
         methods = sorted(methods, key=lambda method: method != own)
     illegal = []
     for method in methods:
-        _refuse_idle_fields(with_method := replace(params, method=method))
+        _refuse_idle_fields(problem, with_method := replace(params, method=method))
         if plans := legal_plans(problem, gpu, listed := completions(problem, gpu, with_method)):
             return cheapest(plans).params
         illegal += listed
@@ -85,12 +86,12 @@ def _methods(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[Method
     return methods or ["tma"]
 
 
-def _refuse_idle_fields(params: TransposeParams) -> None:
+def _refuse_idle_fields(problem: Problem, params: TransposeParams) -> None:
     """A field that a method ignores would let a caller believe in a kernel that never runs."""
     idle = {
         "tma": ("whole_sectors",),
         "registers": (*TMA_FIELDS, "use_tma_load", "whole_sectors"),
-        "runs": (*TMA_FIELDS, *SUB_TILE_FIELDS),
+        "runs": (*TMA_FIELDS, *SUB_TILE_FIELDS[needs_fill(problem) :]),
     }[str(params.method)]
     if named := [f"{name}={value}" for name in idle if (value := getattr(params, name))]:
         raise InvalidParams(f"method={params.method!r} has no use for {', '.join(named)}. Drop one or the other.")

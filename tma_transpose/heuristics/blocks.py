@@ -5,8 +5,9 @@ The figures are shares of copy speed on an H100.
 
 from tma_transpose.errors import InvalidParams
 from tma_transpose.ir.problem import Problem
-from tma_transpose.planning.block_plan import arranged_blocks
+from tma_transpose.planning.block_plan import arranged_blocks, block_parts
 from tma_transpose.planning.gpu import SECTOR_BYTES
+from tma_transpose.planning.moves import Move
 from tma_transpose.planning.params import TransposeParams
 
 FIELDS = ("tile_order", "resident_blocks")
@@ -24,8 +25,10 @@ def choose_blocks(problem: Problem, params: TransposeParams) -> TransposeParams:
             f"It takes {' and '.join(FIELDS)}."
         )
     problem, moves, sides = arranged_blocks(problem)
-    whole = [move for move in moves if move and move.has_swizzled_axis and move.has_free_axis]
-    loaded = sum(64 // move.vector * max(move.vector * move.itemsize // 4, 1) for move in whole)
+    outputs = [place for place, move in enumerate(moves) if move and move.is_output]
+    loaded = max(
+        sum(_registers(moves[n]) for n in (*part.program.loads, *outputs)) for part in block_parts(problem, moves)
+    )
     holds_floats = problem.program.steps[problem.program.results[-1]].dtype == "float32"
     # Blocks that follow the input are 2 points faster. But where lines cut sectors, neighbours have to complete them
     # while they are in L2: 16 points.
@@ -36,3 +39,8 @@ def choose_blocks(problem: Problem, params: TransposeParams) -> TransposeParams:
         tile_order="output" if is_cut else "input",
         resident_blocks=RESIDENT_BLOCKS - (loaded > MAX_LOADED_REGISTERS or holds_floats),
     )
+
+
+def _registers(move: Move | None) -> int:
+    is_whole = move and move.has_swizzled_axis and move.has_free_axis and move.role == "values"
+    return 64 // move.vector * max(move.vector * move.itemsize // 4, 1) if move and is_whole else 0

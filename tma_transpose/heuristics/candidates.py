@@ -7,13 +7,13 @@ from math import prod
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.heuristics.costs import costs_of, price_of
-from tma_transpose.heuristics.gathers import gathers_each_element, with_square_tile
 from tma_transpose.heuristics.run_amounts import run_amounts
 from tma_transpose.heuristics.runs import has_a_fitting_tile, run_candidates
 from tma_transpose.heuristics.sides import choose_sides, workable_modes
 from tma_transpose.heuristics.tile_amounts import tile_amounts
 from tma_transpose.heuristics.tiles import stays_in_registers, tile_candidates
 from tma_transpose.ir.problem import Problem
+from tma_transpose.planning.fill_plan import needs_fill
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Gpu
 from tma_transpose.planning.layout import laid_out
 from tma_transpose.planning.params import Method, TransposeParams
@@ -27,7 +27,6 @@ from tma_transpose.validators.plans import check_limits
 RUNS_MIN_BYTES = 1_000_000
 WAVE_OF_BLOCKS = 4  # on each SM
 MIN_MATRIX_BYTES = 1024  # read and written. A tile kernel's block takes one matrix, and at half of this reaches 40%.
-MIN_STAGED_MATRIX = 512  # elements. Through stages, most smaller ones have 0.1 to 0.7 of stock nvFuser's speed.
 
 
 def methods_for(problem: Problem, gpu: Gpu) -> list[Method]:
@@ -36,9 +35,9 @@ def methods_for(problem: Problem, gpu: Gpu) -> list[Method]:
     has_tma = is_transpose(problem) and bool(workable_modes(problem, gpu))
     is_all_tma = has_tma and not any(tma_obstacle(tiled, o, gpu) for o in tiled.operands if o.is_tiled)
     is_worth_runs = problem.moved_bytes >= RUNS_MIN_BYTES or _has_tiny_matrices(problem, gpu)
-    has_no_rival = (is_all_tma and _has_long_rows(problem)) or stays_in_registers(problem)
+    has_no_rival = (is_all_tma and _has_long_rows(problem)) or (stays_in_registers(problem) and not needs_fill(problem))
     applies: dict[Method, bool] = {
-        "tma": has_tma and not gathers_each_element(problem),
+        "tma": has_tma,
         "registers": not is_all_tma,
         "runs": is_worth_runs and not has_no_rival and has_a_fitting_tile(problem),
     }
@@ -67,13 +66,8 @@ def refuse_tiny_matrices(problem: Problem, gpu: Gpu) -> None:
     Stock nvFuser asserts on an offset pointer, so those stay with us, however slow.
     """
     rows, columns = along_output(problem).sizes[-2:]
-    if problem.has_fused_fallback and any(operand.stages for operand in problem.inputs):
-        is_slower = rows * columns < MIN_STAGED_MATRIX
-    else:
-        is_joined = any(o.role == "mask" or (o.is_output and o.offset) for o in problem.operands)
-        is_slower = _has_tiny_matrices(problem, gpu) and not is_joined
-    is_aligned = all(operand.alignment == VECTOR_BYTES for operand in problem.inputs if operand.role != "mask")
-    if is_slower and is_aligned and problem.moved_bytes >= RUNS_MIN_BYTES:
+    is_plain = all(operand.alignment == VECTOR_BYTES and operand.role != "mask" for operand in problem.inputs)
+    if _has_tiny_matrices(problem, gpu) and is_plain and problem.moved_bytes >= RUNS_MIN_BYTES:
         raise Unsupported(
             f"it is a batch of {rows} x {columns} matrices, too small to fill a block each. "
             "method='registers' runs it all the same."
@@ -86,10 +80,7 @@ def completions(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[Tra
     if params.method == "runs":
         return run_candidates(problem, gpu, params)
     params = choose_sides(problem, gpu, params)
-    tiled = arranged(problem, params)
-    if params.method == "registers":
-        params = with_square_tile(tiled, gpu, params)
-    return tile_candidates(tiled, gpu, params)
+    return tile_candidates(arranged(problem, params), gpu, params)
 
 
 def legal_plans(problem: Problem, gpu: Gpu, candidates: Iterable[TransposeParams]) -> list[Plan]:

@@ -6,6 +6,7 @@ from operator import add
 
 from tma_transpose.heuristics.memory import copy_itemsize
 from tma_transpose.heuristics.pace import CYCLES_PER_SECOND, FREE_SHARE, LANES_PER_CYCLE, Pace, run_length
+from tma_transpose.planning.fill_plan import gathered
 from tma_transpose.planning.gpu import LINE_BYTES
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_kernel import RunKernel
@@ -41,7 +42,7 @@ def run_amounts(plan: Plan, kernel: RunKernel, *, with_conflicts: bool) -> dict[
 
 
 def _runs_for_each_byte(plan: Plan, kernel: RunKernel, *, is_small: bool) -> dict[str, float]:
-    problem, tile, itemsize = plan.problem, kernel.tile, copy_itemsize(plan.problem)
+    problem, tile, itemsize = gathered(plan.problem), kernel.tile, copy_itemsize(plan.problem)
     amounts: dict[str, float] = defaultdict(float)
     for operand in (operand for operand in problem.inputs if any(operand.strides)):
         starts_on_lines = starts_aligned(problem, operand, tile, run_rank(problem, operand, tile), LINE_BYTES)
@@ -59,7 +60,7 @@ def _runs_for_each_byte(plan: Plan, kernel: RunKernel, *, is_small: bool) -> dic
 
 def _instructions(kernel: RunKernel, arithmetic: float) -> float:
     """Of one block, for each lane."""
-    loaded = 0 if kernel.bulk else sum(load.runs * load.vectors for load in kernel.loads)
+    loaded = 0 if kernel.bulk else sum(load.runs * load.vectors for load in kernel.loads if not load.is_filled)
     count: float = START * kernel.threads + LOAD * loaded
     for store, read in zip(kernel.stores, kernel.program.loads_of_results, strict=True):
         elementwise = store.vector * (3 + len(store.order)) / 2

@@ -4,11 +4,14 @@ from itertools import product
 from math import prod
 
 from tma_transpose.heuristics.memory import MAX_CHEAP_COST, copy_itemsize, load_policy, resident_blocks
-from tma_transpose.ir.integers import ceil_div
-from tma_transpose.ir.problem import Problem
+from tma_transpose.ir.integers import ceil_div, floor_power_of_two
+from tma_transpose.ir.parts import parts_of
+from tma_transpose.ir.problem import Operand, Problem
+from tma_transpose.planning.fill_plan import division_of, fill_leader, gathered, masks_of, needs_fill
 from tma_transpose.planning.gpu import MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import arena_bytes
+from tma_transpose.planning.run_kernel import RunKernel
 from tma_transpose.planning.run_plan import lay_out, leaders, runs_obstacle, tile_extents
 
 RUN_BYTES = [2**power for power in range(6, 15)]
@@ -17,6 +20,7 @@ MAX_THREADS_AT_TWO_VECTORS = 320  # up to tiles of 10 KB, two vectors a thread g
 BULK_MIN_BYTES = 512  # one bulk copy of fewer bytes takes longer than a 16-byte copy from each of many threads
 # A tiny tensor is loaded with no cap on blocks, and with evict_first. Past this share of L2 that costs 3 to 7 points.
 TINY_SHARE_OF_L2 = 1 / 3
+FILL_REGISTERS, FILL_ELEMENTS = 16, 64  # that a thread of a fill loads at once
 TINY_BULK_MIN_BYTES = 160  # evict_first needs a bulk copy, and repays a shorter one
 
 
@@ -24,8 +28,9 @@ def has_a_fitting_tile(problem: Problem) -> bool:
     """With many operands, or many layouts among them, even the shortest runs make too large a tile."""
     if runs_obstacle(problem):
         return False
-    tile = tile_extents(problem, *(RUN_BYTES[0] // side.itemsize for side in leaders(problem)[::-1]))
-    held = arena_bytes(lay_out(problem, tile, SECTOR_BYTES).buffers)
+    rest = gathered(problem)
+    tile = tile_extents(rest, *(RUN_BYTES[0] // side.itemsize for side in leaders(rest)[::-1]))
+    held = arena_bytes(lay_out(rest, tile, SECTOR_BYTES).buffers)
     return max(held, prod(tile) * copy_itemsize(problem)) <= 2 * MAX_TILE_BYTES
 
 
@@ -33,28 +38,48 @@ def run_candidates(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[
     """The different tiles that fit, or else the smallest."""
     if runs_obstacle(problem):
         return [params]  # the plan says why
-    sides = zip((params.tile_size1, params.tile_size2), leaders(problem)[::-1], strict=True)
+    rest = gathered(problem)
+    sides = zip((params.tile_size1, params.tile_size2), leaders(rest)[::-1], strict=True)
     wanted = product(*([given] if given else [run // side.itemsize for run in RUN_BYTES] for given, side in sides))
-    runs_of = {tile_extents(problem, *runs): runs for runs in wanted}
-    fitting = [tile for tile in runs_of if _staged_bytes(problem, tile) <= MAX_TILE_BYTES] or [min(runs_of, key=prod)]
-    return [_completed(problem, gpu, params, tile, *runs_of[tile]) for tile in fitting]
+    runs_of = {tile_extents(rest, *runs): runs for runs in wanted}
+    fitting = [tile for tile in runs_of if _staged_bytes(rest, tile) <= MAX_TILE_BYTES] or [min(runs_of, key=prod)]
+    if needs_fill(problem):
+        params = _with_sub_tile(problem, params)
+    return [_completed(problem, gpu, params, lay_out(rest, tile, SECTOR_BYTES), *runs_of[tile]) for tile in fitting]
+
+
+def _with_sub_tile(problem: Problem, params: TransposeParams) -> TransposeParams:
+    leader = fill_leader(problem)
+    axis = leader.axes_inside_out[0]
+    chunk = params.elements_per_chunk or abs(problem.vector_of(leader, axis, max(VECTOR_BYTES // leader.itemsize, 1)))
+    masks = masks_of(problem)
+
+    def registers(operand: Operand) -> int:
+        vector = abs(problem.vector_of(operand, axis, chunk)) if operand.strides[axis] else chunk
+        return chunk // vector * ceil_div(vector * operand.itemsize, 4) * (operand.role == "values")
+
+    parts = parts_of(division_of(problem).filling, masks, masks)
+    loaded = max(sum(registers(problem.operands[place]) for place in part.program.loads) for part in parts)
+    rows = floor_power_of_two(max(min(FILL_REGISTERS // max(loaded, 1), FILL_ELEMENTS // chunk), 1))
+    return params.filled(elements_per_chunk=chunk, chunks_per_thread=rows)
 
 
 def _completed(
-    problem: Problem, gpu: Gpu, params: TransposeParams, tile: tuple[int, ...], size1: int, size2: int
+    problem: Problem, gpu: Gpu, params: TransposeParams, kernel: RunKernel, size1: int, size2: int
 ) -> TransposeParams:
-    kernel = lay_out(problem, tile, SECTOR_BYTES)
+    tile, copied = kernel.tile, [load for load in kernel.loads if not load.is_filled]
     vectors = kernel.most_vectors
     # Four vectors spread a thread's index arithmetic well, but leave a small tile too few threads to hide its gather.
     chunks = min(2 if vectors <= 2 * MAX_THREADS_AT_TWO_VECTORS else 4, vectors // (2 * WARP))
     chunks = max(chunks, ceil_div(vectors, MAX_THREADS_PER_BLOCK))
     is_tiny = problem.moved_bytes <= TINY_SHARE_OF_L2 * gpu.l2_bytes
     least_bulk = TINY_BULK_MIN_BYTES if is_tiny else BULK_MIN_BYTES
-    busiest = max(kernel.loads, key=lambda load: load.runs)
-    is_bulk = busiest.vectors * VECTOR_BYTES >= least_bulk or params.cache_policy not in (None, "normal")
+    longest = max(copied, key=lambda load: load.runs).vectors * VECTOR_BYTES if copied else 0
+    is_bulk = longest >= least_bulk or params.cache_policy not in (None, "normal")
     params = params.filled(use_tma_load=is_bulk)
     # Gathering single bytes, or a dear operation, takes long enough that the memory would idle under a cap.
     is_capped = copy_itemsize(problem) > 1 and max(problem.program.costs, default=0) <= MAX_CHEAP_COST and not is_tiny
+    is_capped &= len(copied) == len(kernel.loads)
     return params.filled(
         is_output_smem_transpose=False,
         use_tma_store=False,

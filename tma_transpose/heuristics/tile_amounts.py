@@ -6,12 +6,13 @@ from math import ceil, prod
 from tma_transpose.heuristics.pace import FREE_SHARE, LANES_PER_CYCLE, Pace, run_length
 from tma_transpose.ir.problem import Operand
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, WARP
+from tma_transpose.planning.moves import Move
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_plan import run_rank, starts_aligned
-from tma_transpose.planning.tile_kernel import Move, TileKernel
+from tma_transpose.planning.tile_kernel import TileKernel
 
-# Instructions, roughly: for a thread to find its tile and a sub-tile, and for an access and each stage on its way.
-START, STEP, SHARED_ACCESS, PLAIN_ACCESS, STAGE = 40, 6, 1.5, 3, 10
+# Instructions, roughly: for a thread to find its tile and a sub-tile, and for an access and each test of its window.
+START, STEP, SHARED_ACCESS, PLAIN_ACCESS, TEST = 40, 6, 1.5, 3, 3
 PAGE_ROW_BYTES = 256  # DRAM serves such reads 2 to 3 points faster than 128-byte ones
 FULL_TILE_ELEMENTS = 4096  # of all inputs together
 THREAD_BYTES = 64  # read and written: two vectors each way
@@ -34,7 +35,7 @@ def tile_amounts(plan: Plan, kernel: TileKernel) -> dict[str, float]:
         kernel.threads * (START + STEP * kernel.steps)
         + (elements if staged else used) * (pace.arithmetic + 0.5)  # a box is computed whole
         + elements * sum(_accesses(kernel, move) * SHARED_ACCESS for move in staged)
-        + used * sum(_accesses(kernel, move) * (PLAIN_ACCESS + STAGE * len(move.stages)) for _, move in plain)
+        + used * sum(_accesses(kernel, move) * (PLAIN_ACCESS + TEST * move.tests) for _, move in plain)
     )
     issue, queued_loads = pace.busy(instructions / LANES_PER_CYCLE), max(loads / kernel.threads - LOADS_AT_ONCE, 0)
     registers = 32 + (0 if staged else ceil(tile_bytes / 8 / kernel.threads))
@@ -74,7 +75,7 @@ def _rows(plan: Plan, kernel: TileKernel, pace: Pace) -> dict[str, float]:
         rows = 2 * share / row_bytes * (1 if operand.is_tiled else BROADCAST_SHARE)
         shortfall = max(1 - row_bytes / PAGE_ROW_BYTES, 0)
         cuts_lines, cuts_sectors = (
-            move.vector == 1 if operand.stages else not starts_aligned(problem, operand, tile, rank, unit)
+            move.vector == 1 if operand.window else not starts_aligned(problem, operand, tile, rank, unit)
             for unit in (LINE_BYTES, SECTOR_BYTES)
         )
         if operand.is_output:

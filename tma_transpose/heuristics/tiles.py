@@ -69,7 +69,7 @@ def stays_in_registers(problem: Problem) -> bool:
     axis, *outer = problem.outputs[0].axes_inside_out
     tiled = [operand for operand in problem.operands if operand.is_tiled]
     length, chunk = problem.sizes[axis], VECTOR_BYTES // max(operand.itemsize for operand in tiled)
-    return any(operand.stages for operand in problem.inputs) or (
+    return any(operand.window for operand in problem.inputs) or (
         len(problem.outputs) > 1
         and length % chunk == 0
         and length * prod(problem.sizes[other] for other in outer[:1]) >= SMALL_THREADS * chunk
@@ -162,7 +162,7 @@ def _special_sub_tile(
     if not is_transpose(problem):
         # Stages leave an SM little time, and two rows share most of their indices: 10 points on an H200.
         has_room = tile1 * operands.widest_free >= LINE_BYTES and tile2 >= SWIZZLE_ROWS
-        is_paired = has_room and any(operand.stages for operand in problem.inputs)
+        is_paired = has_room and any(operand.window for operand in problem.inputs)
         return params.filled(sub_tile_width=gcd(problem.sizes[-2], 2) if is_paired else 1)
     if _streams(problem, params, operands, tile1, tile2):
         params = params.filled(lanes_along_free_side=STREAMING_LANES)

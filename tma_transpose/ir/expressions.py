@@ -7,6 +7,7 @@ from math import prod
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir import views
 from tma_transpose.ir.dtypes import ITEMSIZES
+from tma_transpose.ir.following import window_of
 from tma_transpose.ir.operations import operand_dtypes
 from tma_transpose.ir.problem import (
     MAX_OPERANDS,
@@ -103,10 +104,14 @@ class Expressions:
 
     def place(self, value: Value, stages: Sequence[Stage], around: Value) -> Value:
         """As `move`, with `around` for what lies outside. Both have one dtype."""
+        return self.choose(stages, self.move(value, stages, around.shape), around)
+
+    def choose(self, stages: Sequence[Stage], inside: Value, outside: Value) -> Value:
+        """By whether the stages lead inside."""
         *first, last = stages
         mask = self._loaded(_Node(Step("load", "bool", (), NO_TENSOR), alignment=1), (*first, only_testing(last)))
-        sources = mask, self.move(value, stages, around.shape).node, around.node
-        return Value(self._add(_Node(Step("where", self.dtype(value), sources))), around.shape)
+        sources = mask, inside.node, outside.node
+        return Value(self._add(_Node(Step("where", self.dtype(inside), sources))), inside.shape)
 
     def permute(self, value: Value, dims: Sequence[int]) -> Value:
         if list(dims) == sorted(dims):
@@ -128,10 +133,6 @@ class Expressions:
         finer = (steps_of(chain) for chain in chains if len(chain) > 1)
         return [views.walk_along(digits) for digits in (*(chain[0].digits for chain in chains), *finer)]
 
-    def masks(self, value: Value) -> list[Chain]:
-        loads = (node for number in self._beneath(value.node) if (node := self._nodes[number]).chain)
-        return [load.chain for load in loads if load.step.detail == NO_TENSOR]
-
     def problem(self, outputs: Sequence[tuple[Value, TensorInfo]], measured: Sequence[Value] = ()) -> Problem:
         """After the outputs comes an amax for each value of `measured`."""
         stored = len(outputs)
@@ -146,7 +147,7 @@ class Expressions:
             stores.append((node, tensor, walk))
         sizes = views.common_sizes([walk for _, _, walk in stores], self.walks(*(node for node, _, _ in stores)))
         problem = self.over_axes(sizes, stores)
-        if problem.program.is_copy and problem.inputs and not problem.inputs[0].stages:
+        if problem.program.is_copy and problem.inputs and not problem.inputs[0].window:
             return copy_problem(sizes, problem.operands[0].itemsize, *problem.operands)
         operands = (replace(o, role="amax") if o.is_output and o.position >= stored else o for o in problem.operands)
         return replace(problem, operands=tuple(operands)).simplified()
@@ -159,8 +160,11 @@ class Expressions:
         for node in (self._nodes[number] for number in place):
             step = replace(node.step, sources=tuple(place[source] for source in node.step.sources))
             if node.chain:
-                operands.append(_input(node, sizes))
-                step = replace(step, detail=len(operands) - 1)
+                if isinstance(found := _input(node, sizes), bool):
+                    step = Step("constant", step.dtype, (), repr(found))
+                else:
+                    operands.append(found)
+                    step = replace(step, detail=len(operands) - 1)
             elif node.scalar is not None:
                 scalars.append(node.scalar)
                 step = replace(step, detail=len(scalars) - 1)
@@ -217,16 +221,21 @@ class Expressions:
         return list(done)
 
 
-def _input(node: _Node, sizes: tuple[int, ...]) -> Operand:
-    """Its first stage becomes its strides, unless that runs backwards or does not fit the axes."""
-    (first, *stages), position, dtype = node.chain, int(node.step.detail), node.step.dtype
-    walk = views.walk_along(first.digits)
-    if not views.fits(walk, sizes) or any(stride < 0 for _, stride in walk):
-        first, *stages = reading(sizes, dense_strides(sizes)), *node.chain
-    strides = views.strides_over(views.walk_along(first.digits), sizes)
-    if not stages:
-        start = first.start * ITEMSIZES[dtype]
-        return Operand(False, position, dtype, strides, gcd(node.alignment, start), start)
-    stages[0] = replace(stages[0], origin=stages[0].origin - first.start)
-    role: Role = "mask" if position == NO_TENSOR else "values"
-    return Operand(False, position, dtype, strides, node.alignment, role=role, stages=tuple(stages))
+def _input(node: _Node, sizes: tuple[int, ...]) -> Operand | bool:
+    """Or the constant that it comes to: whether all its elements are inside."""
+    (first, *later), position, dtype = node.chain, int(node.step.detail), node.step.dtype
+    walk, is_mask = views.walk_along(first.digits), position == NO_TENSOR
+    if not later and views.fits(walk, sizes) and all(stride >= 0 for _, stride in walk):
+        strides, start = views.strides_over(walk, sizes), first.start
+    elif (window := window_of(node.chain, sizes, is_mask)) is None or (is_mask and not window.bounds):
+        return window is not None
+    elif window.bounds or window.derived or any(stride < 0 for stride in window.address.factors):
+        # An axis that only its bounds have, as that of a stack, counts as the outermost.
+        steps = enumerate(zip(window.usual_steps(), dense_strides(sizes), strict=True))
+        strides = tuple(step or dense * window.span * bool(window.tests_along(axis)) for axis, (step, dense) in steps)
+        role: Role = "mask" if is_mask else "values"
+        return Operand(False, position, dtype, strides, node.alignment, role=role, window=window)
+    else:
+        strides, start = window.address
+    offset = start * ITEMSIZES[dtype]
+    return Operand(False, position, dtype, strides, gcd(node.alignment, offset), offset)

@@ -9,18 +9,18 @@ from tma_transpose.ir.dtypes import CARRIERS, ITEMSIZES
 from tma_transpose.ir.integers import ceil_div
 from tma_transpose.ir.operations import OPERATIONS
 from tma_transpose.ir.recipes import Recipe
-from tma_transpose.ir.stages import Chain, Digit, Stage, run_step, steps_of
 from tma_transpose.ir.symbols import gcd
+from tma_transpose.ir.windows import Window
 
 MAX_ALIGNMENT = 16  # bytes; no access asks for more
 MAX_OPERANDS = 128  # with a tensor map each, their parameters stay inside the 32,764 bytes that a kernel may take
 MAX_OPERATIONS = 4096
 MAX_STEPS = 16 * MAX_OPERATIONS  # an operation is a few steps, and each different move of its result repeats them
-SHORT_ROW, TILE_UNIT = 256, 32  # elements: the longest side of most tiles, and the shortest
 NO_TENSOR = -1  # the position of a mask
 # The program loads and stores "values". An "amax" is one float32, raised to the largest of a result that is not stored.
-# A "mask" has no memory: it loads whether its stages lead inside. The rest belong to a Recipe.
-Role = Literal["values", "mask", "amax", "data", "scales", "maxima", "offsets"]
+# A "mask" has no memory: it loads whether its window's bounds hold. A run kernel's threads compute what is "filled"
+# into shared memory. The rest belong to a Recipe.
+Role = Literal["values", "mask", "amax", "filled", "data", "scales", "maxima", "offsets"]
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,13 @@ class Operand:
     offset: int = 0  # bytes from the start of its tensor, for a slice
     role: Role = "values"
     sizes: tuple[int, ...] | None = None  # where it lies over axes of its own, as many as the problem's
-    stages: Chain = ()  # of an input whose strides lead to a position, and these from there to its memory
+    window: Window | None = None  # finds an input's elements. Its strides then only say how far apart most of them lie.
 
     @property
     def name(self) -> str:
-        return "a mask" if self.role == "mask" else f"{'output' if self.is_output else 'input'} {self.position}"
+        if self.role in ("mask", "filled"):
+            return "a mask" if self.role == "mask" else f"computed tile {self.position}"
+        return f"{'output' if self.is_output else 'input'} {self.position}"
 
     @property
     def itemsize(self) -> int:
@@ -51,33 +53,25 @@ class Operand:
         return all(self.strides) and self.role != "mask"
 
     @property
-    def steps(self) -> tuple[int, ...]:
-        """How far apart in memory most neighbours along each axis lie."""
-        if not self.stages:
-            return self.strides
-        found = steps_of((Stage(tuple(Digit(1, 1, stride) for stride in self.strides)), *self.stages))
-        return tuple(abs(digit.stride) or stride for digit, stride in zip(found, self.strides, strict=True))
-
-    @property
     def axes_inside_out(self) -> list[int]:
-        return sorted((axis for axis, stride in enumerate(self.strides) if stride), key=self.steps.__getitem__)
+        return sorted((axis for axis, stride in enumerate(self.strides) if stride), key=self.strides.__getitem__)
 
     @property
     def inner_axis(self) -> int | None:
         return next(iter(self.axes_inside_out), None)
 
     def continues(self, axis: int, inner: int, length: int) -> bool:
-        """Whether `axis` may merge with the `length` elements along `inner`.
+        """Whether `axis` may merge with the `length` elements along `inner`."""
+        if self.window:
+            return all(factors[axis] == factors[inner] * length for factors, _ in self.window.forms)
+        return self.strides[axis] == self.strides[inner] * length
 
-        Stages can follow a jump between the two, as from a padded row to the next. That is worth it where short rows
-        would leave tiles partly empty.
-        """
-        if self.strides[axis] != self.strides[inner] * length:
-            return False
-        steps = self.steps
-        if self.role == "mask" or steps[axis] == steps[inner] * length:
-            return True
-        return steps[axis] >= steps[inner] and length < SHORT_ROW and length % TILE_UNIT != 0
+    def with_axes(self, axes: Sequence[tuple[int, int, int]]) -> "Operand":
+        def over(factors: tuple[int, ...]) -> tuple[int, ...]:
+            return tuple(factors[old] * step for old, _, step in axes)
+
+        window = self.window and self.window.with_factors(over)
+        return self if self.sizes else replace(self, strides=over(self.strides), window=window)
 
     def widest_vector(self, axis: int) -> int:
         """The most elements along `axis` that one access can take, as far as alignment goes."""
@@ -125,6 +119,10 @@ class Program:
         return [loads[result] for result in self.results]
 
     @property
+    def loads(self) -> list[int]:
+        return [int(step.detail) for step in self.steps if step.op == "load"]
+
+    @property
     def costs(self) -> list[int]:
         return [OPERATIONS[step.op].cost for step in self.steps if step.op in OPERATIONS]
 
@@ -146,32 +144,26 @@ class Problem:
     scalars: tuple[Scalar, ...] = ()
     recipe: Recipe | None = None  # for the program's last result. The last scalar is then the floor of an amax.
     changing_axis: int | None = None  # its size differs from call to call, so one kernel should serve many
-    has_fused_fallback: bool = False  # stock nvFuser may take it, which unlike eager needs no pass for each step
 
     def sizes_of(self, operand: Operand) -> tuple[int, ...]:
         return operand.sizes or self.sizes
 
     def span_of(self, operand: Operand) -> int:
-        return operand.stages[-1].reach.stop if operand.stages else span(self.sizes_of(operand), operand.strides)
+        return operand.window.span if operand.window else span(self.sizes_of(operand), operand.strides)
 
     def bytes_of(self, operand: Operand) -> int:
         pairs = zip(self.sizes_of(operand), operand.strides, strict=True)
-        return prod(size for size, stride in pairs if stride) * operand.itemsize
+        elements = prod(size for size, stride in pairs if stride)
+        return (min(elements, operand.window.elements) if operand.window else elements) * operand.itemsize
 
     def vector_of(self, operand: Operand, axis: int, wanted: int) -> int:
         """How many of `wanted` elements along `axis` one access can take. Negative if they lie backwards."""
-        if not operand.stages:
+        if not operand.window:
             return gcd(wanted, operand.widest_vector(axis))
-        is_mask, length = operand.role == "mask", gcd(wanted, self.sizes[axis], MAX_ALIGNMENT)
-        others = [pair for other, pair in enumerate(zip(self.sizes, operand.strides, strict=True)) if other != axis]
-        while length > 1:
-            step, unit = run_step(operand.stages, others, operand.strides[axis], length) or (None, 0)
-            if is_mask and step is not None:
-                return length
-            if step in (1, -1) and gcd(operand.alignment, unit * operand.itemsize) % (length * operand.itemsize) == 0:
-                return length * step
-            length //= 2
-        return 1
+        wanted = gcd(wanted, self.sizes[axis], MAX_ALIGNMENT)
+        if operand.role == "mask":
+            return operand.window.uncut_length(axis, wanted)
+        return operand.window.vector(axis, gcd(wanted, max(operand.alignment // operand.itemsize, 1)))
 
     @property
     def inputs(self) -> list[Operand]:
@@ -189,9 +181,7 @@ class Problem:
     @property
     def needs_wide_indices(self) -> bool:
         """The threshold leaves a bit for the offsets of a partial tile, which pass the end."""
-        spans = [span(self.sizes_of(operand), operand.strides) for operand in self.operands]
-        ends = (max(stage.reach.stop, abs(stage.origin)) for operand in self.operands for stage in operand.stages)
-        return max([*spans, *ends]) >= 2**30
+        return max(o.window.largest if o.window else self.span_of(o) for o in self.operands) >= 2**30
 
     def count_tiles(self, tile: Sequence[int]) -> int:
         """`tile` spans the last axes, and is 1 along those before."""
@@ -200,10 +190,7 @@ class Problem:
 
     def with_axes(self, axes: Sequence[tuple[int, int, int]]) -> "Problem":
         """The same problem over new axes, each given as (old axis, size, steps along the old axis)."""
-        operands = (
-            o if o.sizes else replace(o, strides=tuple(o.strides[old] * step for old, _, step in axes))
-            for o in self.operands
-        )
+        operands = (operand.with_axes(axes) for operand in self.operands)
         changing = next((new for new, (old, _, _) in enumerate(axes) if old == self.changing_axis), None)
         return replace(self, sizes=tuple(size for _, size, _ in axes), operands=tuple(operands), changing_axis=changing)
 

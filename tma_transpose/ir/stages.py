@@ -7,6 +7,7 @@ a concatenation are stages. Neighbouring stages join wherever the result is stil
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 from typing import NamedTuple
 
 from tma_transpose.ir.symbols import gcd
@@ -27,6 +28,15 @@ class Reach(NamedTuple):
     stop: int
 
 
+class Fold(NamedTuple):
+    """Turns one digit back at both ends of a shorter axis, as a pad does that takes its values from the tensor."""
+
+    place: int
+    before: int
+    size: int
+    slope: int  # by how much its steps change there: 1 repeats the edge, and 2 reflects
+
+
 @dataclass(frozen=True)
 class Stage:
     """A position less `origin` is divided by each weight in turn, the largest first. The last weight is 1."""
@@ -35,6 +45,7 @@ class Stage:
     start: int = 0
     origin: int = 0
     is_partial: bool = False  # some positions have a digit past its size. They lie outside, and lead nowhere.
+    fold: Fold | None = None
 
     @property
     def reach(self) -> Reach:
@@ -47,13 +58,21 @@ Chain = tuple[Stage, ...]
 
 def reading(sizes: Sequence[int], strides: Sequence[int], start: int = 0) -> Stage:
     """From the row-major order of a view's elements to their places in its memory."""
-    return Stage(_merged(map(Digit, sizes, _row_major(sizes), strides)), start)
+    return Stage(_merged(map(Digit, sizes, row_major(sizes), strides)), start)
 
 
 def writing(sizes: Sequence[int], strides: Sequence[int], start: int = 0) -> Stage:
     """The inverse, of a view whose elements do not overlap."""
-    digits = sorted(map(Digit, sizes, strides, _row_major(sizes)), key=lambda digit: -digit.weight)
+    digits = sorted(map(Digit, sizes, strides, row_major(sizes)), key=lambda digit: -digit.weight)
     return Stage(_merged(digits), origin=start, is_partial=True)
+
+
+def folding(sizes: Sequence[int], axis: int, before: int, after: int, slope: int) -> Stage:
+    """From the row-major order of a value that is padded along one axis, to that of the value itself."""
+    outer, size, inner = prod(sizes[:axis]), sizes[axis], prod(sizes[axis + 1 :])
+    length = before + size + after
+    digits = Digit(outer, length * inner, size * inner), Digit(length, inner, inner), Digit(inner, 1, 1)
+    return Stage(digits, fold=Fold(1, before, size, slope))
 
 
 def only_testing(stage: Stage) -> Stage:
@@ -65,7 +84,7 @@ def joined(stages: Sequence[Stage]) -> Chain | None:
     """The same chain in fewer stages, or None where every position lies outside."""
     chain: Chain = ()
     for stage in reversed(stages):
-        while chain:
+        while chain and not (stage.fold or chain[0].fold):
             both, is_exact = _through(stage, chain[0])
             if both is None:
                 return None
@@ -82,27 +101,6 @@ def steps_of(chain: Chain) -> tuple[Digit, ...]:
     for stage in chain[1:]:
         first = _through(first, replace(stage, is_partial=False))[0] or first
     return first.digits
-
-
-def run_step(chain: Chain, others: Sequence[tuple[int, int]], step: int, length: int) -> tuple[int, int] | None:
-    """Follows runs of `length` positions that lie `step` apart, and start at the sums of `others`' (size, stride).
-
-    Where no stage ever cuts one, it gives their step at the end, and what divides all their lowest positions.
-    """
-    start = 0
-    for stage in chain:
-        unit, lowest = abs(step), start - stage.origin + min(step, 0) * (length - 1)
-        own = next((digit for digit in stage.digits if digit.weight == unit), None)
-        if own is None:
-            return None
-        whole, within = unit * length, _reach(lowest % (unit * length), (o for o in others if o[1] % (unit * length)))
-        outer = (digit.weight for digit in stage.digits if digit.weight > unit)
-        if within.start < 0 or within.stop > unit or own.size % length or gcd(*outer) % whole:
-            return None
-        others = [(d.size // length, d.stride * length) if d is own else (d.size, d.stride) for d in stage.digits]
-        start = stage.start + own.stride * (length - 1) * (step < 0)
-        step = own.stride * step // unit
-    return step, gcd(start + min(step, 0) * (length - 1), *(stride for size, stride in others if size > 1))
 
 
 def _through(first: Stage, second: Stage) -> tuple[Stage | None, bool]:
@@ -142,7 +140,7 @@ def _reach(start: int, factors: Iterable[tuple[int, int]]) -> Reach:
     return Reach(start + sum(min(end, 0) for end in ends), start + sum(max(end, 0) for end in ends) + 1)
 
 
-def _row_major(sizes: Sequence[int]) -> list[int]:
+def row_major(sizes: Sequence[int]) -> list[int]:
     weights = [1]
     for size in reversed(sizes):
         weights.insert(0, weights[0] * size)

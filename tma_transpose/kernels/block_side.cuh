@@ -39,7 +39,7 @@ template <class Layout> struct Side {
   __device__ static bool isUnscaled(bool isUngrouped) { return Layout::kSpansRows && isUngrouped; }
 
   __device__ int* maximum(const Tile& tile) const {
-    return (int*)maxima.data + maxima.matrixAt(tile) + (kIsSquare ? 0 : firstLine(tile) + ownLine());
+    return (int*)maxima.data + matrixAt(maxima, tile) + (kIsSquare ? 0 : firstLine(tile) + ownLine());
   }
 
   __device__ void shareMaxima(const Tile& tile, const Values& values) const {
@@ -85,7 +85,7 @@ template <class Layout> struct Side {
       offset = firstLine(tile) * scales.strides[kSwizzled] + firstBlock(tile) * kSide;
       offset += ownLine() % 32 * 16 + ownLine() / 32 * 4;
     }
-    return (Stored*)scales.data + scales.matrixAt(tile) + offset;
+    return (Stored*)scales.data + matrixAt(scales, tile) + offset;
   }
 
   // The padding of the scales never passes the end of a tile.
@@ -109,7 +109,7 @@ template <class Layout> struct Side {
     Index block = firstAlong(tile) / kSide + ownLine();
     bool isLast = firstAlong(tile) + kSide >= data.sizes[kFree];
     if (!hasLine() || (ownLine() && !isLast) || block >= scales.sizes[kFree]) return;
-    Index offset = scales.matrixAt(tile) + firstLine(tile) / kSide * scales.strides[kSwizzled] + block;
+    Index offset = matrixAt(scales, tile) + firstLine(tile) / kSide * scales.strides[kSwizzled] + block;
     storeGlobal((float*)scales.data + offset, ownLine() ? 1.f : scale);
   }
 
@@ -133,7 +133,7 @@ template <class Layout> struct Side {
   }
 
   __device__ char* inData(const Tile& tile, int line) const {
-    return data.data + (data.matrixAt(tile) + firstAlong(tile) + (firstLine(tile) + line) * data.strides[kSwizzled]);
+    return data.data + (matrixAt(data, tile) + firstAlong(tile) + (firstLine(tile) + line) * data.strides[kSwizzled]);
   }
 
   __device__ Vector<float, 4> factorsOf(const Tile& tile, int half) const {

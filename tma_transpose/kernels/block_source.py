@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from tma_transpose.ir.dtypes import DTYPES
 from tma_transpose.ir.recipes import LARGEST
 from tma_transpose.kernels.move_source import move_argument, move_structs, tensor_declaration
-from tma_transpose.kernels.program_source import program_argument, program_source, scalar_declarations, unconverted
+from tma_transpose.kernels.program_source import (
+    part_structs,
+    parts_lambda,
+    program_argument,
+    program_source,
+    scalar_declarations,
+    unconverted,
+)
 from tma_transpose.kernels.source import HEADERS, Parameter, Source, constants, policy_macros, struct
 from tma_transpose.planning.block_kernel import PLANE_BYTES, SECOND_VECTOR_OFFSET, SIDE, STAGE_PITCH, SUB, BlockKernel
 
@@ -26,6 +33,7 @@ def block_source(kernel: BlockKernel) -> Source:
         "PowerOfTwo": recipe.power_of_two,
         "Swizzle": recipe.swizzle,
         "Measures": kernel.job == "measure",
+        "HasParts": bool(kernel.parts),
         "Grouped": kernel.offsets is not None,
         "HalfPlaneBytes": PLANE_BYTES[2],
         "FloatPlaneBytes": PLANE_BYTES[4],
@@ -36,7 +44,7 @@ def block_source(kernel: BlockKernel) -> Source:
     computed = program.steps[unconverted(program, program.results[-1])].dtype
     types = {"Computed": computed, "Held": kernel.held_dtype, "Fp8": recipe.dtype, "Stored": recipe.scale_dtype}
     moves = {operand: move for operand, move in enumerate(kernel.moves) if move}
-    scalars = [*scalar_declarations(program), "float amaxFloor", "long long rows", "long long columns"]
+    scalars = [*scalar_declarations(program).values(), "float amaxFloor", "long long rows", "long long columns"]
     parameters = {
         **{
             Parameter("tensor", n, tuple(range(rank))): tensor_declaration(n, rank, m)
@@ -50,10 +58,11 @@ def block_source(kernel: BlockKernel) -> Source:
         "columns",
         "nullptr" if kernel.offsets is None else f"&tensor{kernel.offsets}",
     ]
-    arguments += ["quantizer", program_argument(program), *(move_argument(*item) for item in moves.items())]
+    arguments += ["quantizer", "parts" if kernel.parts else program_argument(program)]
+    arguments += (move_argument(n, move) for n, move in moves.items() if move.is_output or not kernel.parts)
     lines = [
         "#include <vectors.cuh>",
-        *program_source(program),
+        *(part_structs(kernel.parts, program) if kernel.parts else program_source(program)),
         *constants(kernel.wide_indices, numbers, lists),
         *(f"using {alias} = {DTYPES[dtype].cuda};" for alias, dtype in types.items()),
         *move_structs(program, moves, {}),
@@ -62,6 +71,7 @@ def block_source(kernel: BlockKernel) -> Source:
         f'extern "C" __global__ void __launch_bounds__(kThreads, {kernel.resident_blocks}) {NAMES[kernel.job]}(',
         "    " + ",\n    ".join(parameters.values()) + ") {",
         f"  {_quantizer(kernel)};",
+        *(parts_lambda(kernel.parts, lambda n: move_argument(n, moves[n])) if kernel.parts else ()),
         "  quantizer.clear();" if kernel.job == "clear" else f"  quantizeTile({', '.join(arguments)});",
         "}\n",
     ]

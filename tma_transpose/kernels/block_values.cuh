@@ -7,10 +7,14 @@ constexpr int kSide = 128, kSub = 8, kSubs = kSide / kSub;
 __device__ inline int subRow() { return threadIdx.x % kThreads / kSubs; }
 __device__ inline int subColumn() { return threadIdx.x % kSubs; }
 
+__device__ inline Corner cornerOf(const Tile& tile, const Index* last) {
+  return {tile, tile.origin[kSwizzled] + subRow() * kSub, tile.origin[kFree] + subColumn() * kSub, last};
+}
+
 // A tile's rows may run past x's, into padding, or start and end with a group.
 template <class Move> struct Operand {
   using Base = Lines<Move>;
-  const Tensor<typename Move::Chain>& tensor;
+  const typename Move::Tensor& tensor;
 
   __device__ static Index rowOf(const Tile& tile, int line, int along) {
     return tile.origin[kSwizzled] + subRow() * kSub + (Base::kCrossing ? along : line);
@@ -21,7 +25,7 @@ template <class Move> struct Operand {
   }
 
   __device__ Index position(const Tile& tile, Index row, Index column) const {
-    return tensor.matrixAt(tile) + column * Base::columnStride(tensor) + row * Base::rowStride(tensor);
+    return matrixAt(tensor, tile) + column * columnStride<Move>(tensor) + row * rowStride<Move>(tensor);
   }
 };
 
@@ -31,12 +35,17 @@ template <class Move> struct Input : Operand<Move> {
 
   // Past an edge it reads the last vector again, which spares every load a branch.
   __device__ void load(const Tile& tile) {
-    Index lastRow = this->tensor.sizes[kSwizzled] - (Base::kCrossing ? Move::kVector : 1);
-    Index lastColumn = this->tensor.sizes[kFree] - (Base::kCrossing ? 1 : Move::kVector);
+    Index last[] = {this->tensor.sizes[kSwizzled] - (Base::kCrossing ? Move::kVector : 1),
+                    this->tensor.sizes[kFree] - (Base::kCrossing ? 1 : Move::kVector)};
     FOR_RANGE(line, 0, Base::kLines) FOR_RANGE(access, 0, Base::kAccesses) {
-      Index row = this->rowOf(tile, line, access * Move::kVector);
-      Index column = this->columnOf(tile, line, access * Move::kVector);
-      held[line][access] = Base::load(this->tensor, this->position(tile, min(row, lastRow), min(column, lastColumn)));
+      int along = access * Move::kVector;
+      if constexpr (Move::kHasWindow) {
+        held[line][access] = Base::load(this->tensor, cornerOf(tile, last), line, along);
+      } else {
+        Index row = min(this->rowOf(tile, line, along), last[0]), column = min(this->columnOf(tile, line, along), last[1]);
+        auto* from = (typename Move::Type*)this->tensor.data + this->position(tile, row, column);
+        held[line][access] = Base::Access::of(loadGlobal<typename Base::Word>(from));
+      }
     }
   }
 
@@ -69,12 +78,24 @@ struct Values {
   using Register = Vector<Held, kPerRegister>;
   unsigned registers[kSub][kRegisters];
 
-  template <class... Operands> __device__ void compute(const Program& program, Operands&... operands) {
+  template <class Program, class... Operands> __device__ void compute(const Program& program, Operands&... operands) {
     FOR_RANGE(row, 0, kSub) {
       Computed computed[kSub];
       FOR_RANGE(column, 0, kSub) program.apply(operands.at(row, column)..., computed[column]);
       FOR_RANGE(i, 0, kRegisters) registers[row][i] = Register::packing(computed + i * kPerRegister).word();
     }
+  }
+
+  // The whole sub-tile lies in one part.
+  template <class Parts, class... Outputs>
+  __device__ void computePart(const Tile& tile, const Index* sizes, const Parts& parts, Outputs&... outputs) {
+    Index last[] = {sizes[kSwizzled] - 1, sizes[kFree] - 1};
+    auto take = [&](auto holds, const auto& program, auto&&... operands) {
+      if (!holds(cornerOf(tile, last), 0, 0)) return false;
+      (operands.load(tile), ...);
+      return compute(program, operands...), true;
+    };
+    parts(take, outputs...);
   }
 
   __device__ void zeroOutside(const Tile& filled) {

@@ -35,7 +35,8 @@ template <class... Layouts> struct Quantizer : Side<Layouts>... {
     }
   }
 
-  template <class... Operands>
+  // A join has its parts in place of a program, and they have the inputs.
+  template <class Program, class... Operands>
   __device__ __forceinline__ void take(const Tile& tile, const Index* sizes, bool isUngrouped, const Program& program,
                                        Operands&... operands) const {
     (operands.load(tile), ...);
@@ -43,7 +44,8 @@ template <class... Layouts> struct Quantizer : Side<Layouts>... {
     float factor = 0;
     if constexpr (kWasMeasured) factor = scaleFromMemory(tile);
     Values values;
-    values.compute(program, operands...);
+    if constexpr (kHasParts) values.computePart(tile, sizes, program, operands...);
+    else values.compute(program, operands...);
     Tile filled = tile;  // without the padding. Any earlier, it would cost registers that the program needs.
     filled.rows = min(sizes[kSwizzled] - tile.origin[kSwizzled], Index(tile.rows));
     filled.columns = min(sizes[kFree] - tile.origin[kFree], Index(tile.columns));
@@ -80,7 +82,7 @@ __device__ inline Index groupOf(const Strided& offsets, Index row, Index& end) {
 }
 
 // `sizes` are x's, and `rows` and `columns` include the padding. Each group's part of a tile is a tile of its own.
-template <class Sides, class... Operands>
+template <class Sides, class Program, class... Operands>
 __device__ __forceinline__ void quantizeTile(const Index* sizes, Index rows, Index columns, const Strided* offsets,
                                              const Sides& quantizer, const Program& program, Operands... operands) {
   alignas(1024) extern __shared__ char array[];

@@ -46,6 +46,21 @@ __device__ inline void storeGlobal(void* to, uint2 word) {
   asm volatile("st.global" PLAIN_STORE_HINT ".v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(word.x), "r"(word.y) : "memory");
 }
 
+// Zeros unless wanted. From C++, the assembler fetches the parameters of the address again under each predicate.
+template <class Word> __device__ inline Word loadGlobalIf(bool wanted, const void* from) {
+#define LOAD_IF(type, to) "{.reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted ld.global." type " " to ", [%4];}"
+#define WORDS : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(from), "r"(int(wanted))
+  unsigned words[4] = {};
+  if constexpr (sizeof(Word) == 1) asm(LOAD_IF("u8", "%0") WORDS);
+  if constexpr (sizeof(Word) == 2) asm(LOAD_IF("u16", "%0") WORDS);
+  if constexpr (sizeof(Word) == 4) asm(LOAD_IF("b32", "%0") WORDS);
+  if constexpr (sizeof(Word) == 8) asm(LOAD_IF("v2.b32", "{%0, %1}") WORDS);
+  if constexpr (sizeof(Word) == 16) asm(LOAD_IF("v4.b32", "{%0, %1, %2, %3}") WORDS);
+  Word word;
+  memcpy(&word, words, sizeof word);
+  return word;
+}
+
 // A predicate, where C++ would branch around each store and its address.
 __device__ inline void storeGlobalIf(bool wanted, void* to, uint2 word) {
   asm volatile("{.reg .pred wanted; setp.ne.b32 wanted, %3, 0;"

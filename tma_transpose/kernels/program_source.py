@@ -1,10 +1,11 @@
 """Program -> a C++ struct, whose members are the scalars and whose `apply` computes one element of every output."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tma_transpose.ir.dtypes import DTYPES, widened
 from tma_transpose.ir.operations import OPERATIONS, operand_dtypes, result_dtype
+from tma_transpose.ir.parts import Part
 from tma_transpose.ir.problem import Program, Step
 
 # A kernel holds up to 256 copies of an inlined program, and compiling takes the square of its length.
@@ -13,12 +14,14 @@ MAX_INLINED_COST = 200
 IN_HALVES = "add", "sub", "mul", "max", "min", "relu", "neg"
 
 
-def program_source(program: Program) -> Iterator[str]:
-    steps = program.steps
+def program_source(program: Program, name: str = "Program", whole: Program | None = None) -> Iterator[str]:
+    """A part hands its results over as the `whole` program would."""
+    steps, whole = program.steps, whole or program
     yield f"#include <{'complex' if any(DTYPES[s.dtype].kind == 'complex' for s in steps) else 'arithmetic'}.cuh>"
-    yield "struct Program {"
-    yield from (f"  {declaration};" for declaration in scalar_declarations(program))
-    held = [unconverted(program, result) for result in program.results]
+    yield f"struct {name} {{"
+    yield from (f"  {declaration};" for declaration in scalar_declarations(program).values())
+    pairs = zip(program.results, whole.results, strict=True)
+    held = [own if unconverted(whole, result) == result else steps[own].sources[0] for own, result in pairs]
     operands = [f"{_type(step)} in{step.detail}" for step in steps if step.op == "load"]
     operands += [f"{_type(steps[value])}& out{place}" for place, value in enumerate(held)]
     inlining = "__forceinline__" if sum(program.costs) <= MAX_INLINED_COST else "__noinline__"
@@ -29,12 +32,34 @@ def program_source(program: Program) -> Iterator[str]:
     yield from ("  }", "};")
 
 
-def scalar_declarations(program: Program) -> list[str]:
-    return [f"{_type(step)} scalar{step.detail}" for step in program.steps if step.op in ("scalar", "cpu_scalar")]
+def part_structs(parts: Sequence[Part], whole: Program) -> Iterator[str]:
+    for place, part in enumerate(parts):
+        yield from program_source(part.program, f"Part{place}", whole)
 
 
-def program_argument(program: Program) -> str:
-    return f"Program{{{', '.join(f'scalar{n}' for n in range(len(scalar_declarations(program))))}}}"
+def parts_lambda(parts: Sequence[Part], input_of: Callable[[int], str]) -> Iterator[str]:
+    """`parts` offers each to a kernel's `take`, with its test, program and operands, until that returns true."""
+    yield "  auto parts = [&](auto take, auto&... results) {"
+    for place, (masks, program) in enumerate(parts):
+        tests = " & ".join(f"Lines<Move{mask}>::holds(tensor{mask}, place, row, column)" for mask in masks)
+        holds = f"[&](const auto& place, int row, int column) {{ return {tests or 'true'}; }}"
+        operands = ", ".join([program_argument(program, f"Part{place}"), *map(input_of, program.loads)])
+        yield f"    if (take({holds}, {operands}, results...)) return;"
+    yield "  };"
+
+
+def scalar_declarations(*programs: Program) -> dict[int, str]:
+    """By their places among the problem's scalars."""
+    scalars = (step for program in programs for step in program.steps if step.op in ("scalar", "cpu_scalar"))
+    return dict(sorted((int(step.detail), f"{_type(step)} scalar{step.detail}") for step in scalars))
+
+
+def program_argument(program: Program, name: str = "Program") -> str:
+    return f"{name}{{{', '.join(f'scalar{place}' for place in scalar_declarations(program))}}}"
+
+
+def held_types(program: Program) -> list[str]:
+    return [_type(program.steps[unconverted(program, result)]) for result in program.results]
 
 
 def unconverted(program: Program, result: int) -> int:

@@ -1,11 +1,6 @@
 // Part of runs.cuh: a block's tile, and each input's way into shared memory.
 #pragma once
 
-struct Strided {
-  char* data;
-  Index sizes[kRank], strides[kRank];
-};
-
 __device__ constexpr int extentOf(int axis) {
   constexpr int tile[] = TILE;
   return tile[axis];
@@ -51,13 +46,23 @@ struct Run {
 
 template <class Load> struct Input {
   using Type = typename Load::Type;
-  static constexpr bool kByVectors = Load::kAxes > 0 && (!kBulk || Load::kIsRepeated);
+  static constexpr bool kIsCopied = Load::kAxes > 0 && !Load::kIsFilled;
+  static constexpr bool kByVectors = kIsCopied && (!kBulk || Load::kIsRepeated);
   const Strided& tensor;
   const Type* corner;
   Type only;  // of an input with no axes
 
   __device__ Input(const Strided& tensor, const Tile& tile) : tensor(tensor), corner((const Type*)tensor.data) {
-    FOR_RANGE(place, 0, Load::kAxes) corner += tile.first(Load::axis(place)) * tensor.strides[Load::axis(place)];
+    if constexpr (Load::kIsFilled) {  // as if from a dense tensor at address 0
+      unsigned elements = 0;
+      FOR_RANGE(place, 0, Load::kAxes) {
+        int axis = Load::axis(Load::kAxes - 1 - place);
+        elements = elements * tile.sizes[axis] + tile.first(axis);
+      }
+      corner = reinterpret_cast<const Type*>(elements * sizeof(Type) % 16);
+    } else {
+      FOR_RANGE(place, 0, Load::kAxes) corner += tile.first(Load::axis(place)) * tensor.strides[Load::axis(place)];
+    }
     if constexpr (Load::kAxes == 0) only = bitCast<Type>(loadGlobal<typename WordOf<sizeof(Type)>::Type>(corner));
   }
 
@@ -103,7 +108,7 @@ template <class Load> struct Input {
   }
 
   __device__ void loadRuns(const Tile& tile) const {
-    if constexpr (Load::kAxes > 0 && !kByVectors) {
+    if constexpr (kIsCopied && !kByVectors) {
       for (unsigned index = threadIdx.x; index < Load::kRuns; index += kThreads) {
         Run run = findRun(tile, index);
         clip(tile, run);

@@ -4,47 +4,66 @@ from collections.abc import Iterator
 from math import prod
 
 from tma_transpose.ir.dtypes import DTYPES
-from tma_transpose.kernels.move_source import tensor_declaration
-from tma_transpose.kernels.program_source import program_argument, program_source, scalar_declarations, unconverted
+from tma_transpose.kernels.move_source import move_structs, tensor_declaration
+from tma_transpose.kernels.program_source import (
+    held_types,
+    part_structs,
+    parts_lambda,
+    program_argument,
+    program_source,
+    scalar_declarations,
+)
 from tma_transpose.kernels.source import HEADERS, Parameter, Source, constants, policy_macros, struct
+from tma_transpose.planning.fill import Fill
 from tma_transpose.planning.run_kernel import RunKernel
 
 NAME = "tma_transpose_runs"
+Offsets = dict[int | str | None, int]  # in shared memory, by a load's place or a buffer's name
 
 
 def run_source(kernel: RunKernel) -> Source:
-    rank, program, inputs = len(kernel.tile), kernel.program, len(kernel.loads)
-    offsets = {buffer.operand: buffer.offset for buffer in kernel.buffers}
+    rank, program, fill = len(kernel.tile), kernel.program, kernel.fill
+    offsets = {buffer.name if buffer.use != "run" else buffer.operand: buffer.offset for buffer in kernel.buffers}
     numbers = {
         "Rank": rank,
         "Threads": kernel.threads,
         "Bulk": kernel.bulk,
-        "MostRuns": max(load.runs for load in kernel.loads),
+        "MostRuns": max((load.runs for load in kernel.loads if not load.is_filled), default=0),
         "GridRank": len(kernel.grid_order),
         "FlatGrid": kernel.flat_grid,
-        "BarrierOffset": offsets.get(None, 0),
+        "BarrierOffset": offsets.get("barrier", 0),
+        "Fills": bool(fill),
+        **({"Width": fill.rows, "Chunk": fill.chunk} if fill else {}),
     }
     lists = {"TILE": kernel.tile, "HALO": kernel.halo, "GRID_ORDER": kernel.grid_order}
-    operands = range(inputs + len(kernel.stores))
+    moves, axes = dict(fill.moves if fill else ()), tuple(range(rank))
+    scalars = scalar_declarations(program, *([fill.program] if fill else []))
     parameters = {
-        **{Parameter("tensor", n, tuple(range(rank))): tensor_declaration(n, rank) for n in operands},
-        **{Parameter("scalar", n): text for n, text in enumerate(scalar_declarations(program))},
+        **{Parameter("tensor", n, axes): tensor_declaration(n, rank, moves.get(n)) for n in range(kernel.operands)},
+        **{Parameter("scalar", n): text for n, text in scalars.items()},
     }
-    loaded = ", ".join(f"input{n}" for n in range(inputs))
+    sources, targets = kernel.plain_operands
+    loaded = ", ".join(f"input{n}" for n in range(len(kernel.loads)))
     lines = [
         "#include <vectors.cuh>",
         *program_source(program),
         *constants(kernel.wide_indices, numbers, lists),
+        "#include <tensors.cuh>",
         *_loads(kernel, offsets),
         *_stores(kernel),
+        *(_fill_structs(fill, offsets) if fill else ()),
         (HEADERS / "runs.cuh").read_text(),
         f'extern "C" __global__ void __launch_bounds__(kThreads) {NAME}(',
         "    " + ",\n    ".join(parameters.values()) + ") {",
         "  const Tile tile = findTile(tensor0.sizes);",
-        *(f"  const Input<Load{n}> input{n}(tensor{n}, tile);" for n in range(inputs)),
-        f"  loadTile(tile, {loaded});",
+        *(
+            f"  const Input<Load{n}> input{n}(tensor{[*sources, *[0] * (n + 1)][n]}, tile);"
+            for n in range(len(kernel.loads))
+        ),
+        *(parts_lambda(fill.parts, lambda n: f"Loaded<Move{n}>{{tensor{n}}}") if fill else ()),
+        f"  loadTile(tile, [&] {{ {_fill_call(fill, len(sources)) if fill else ''} }}, {loaded});",
         f"  const Program program = {program_argument(program)};",
-        *(f"  Output<Store{n - inputs}>(tensor{n}, tile).store(program, {loaded});" for n in operands[inputs:]),
+        *(f"  Output<Store{n}>(tensor{target}, tile).store(program, {loaded});" for n, target in enumerate(targets)),
         "}\n",
     ]
     # Inputs that leave L2 before the outputs cost speed, so the stores follow.
@@ -52,7 +71,28 @@ def run_source(kernel: RunKernel) -> Source:
     return Source(NAME, prelude, "\n".join(lines), "", tuple(parameters))
 
 
-def _loads(kernel: RunKernel, offsets: dict[int | None, int]) -> Iterator[str]:
+def _fill_structs(fill: Fill, offsets: Offsets) -> Iterator[str]:
+    yield from part_structs(fill.parts, fill.program)
+    amaxes = ((operand, move.name) for operand, move in fill.moves if move.is_amax)
+    yield from move_structs(
+        fill.program, dict(fill.moves), {n: {"SharedOffset": offsets[name]} for n, name in amaxes}, fill.row_axis
+    )
+    numbers = {"Axes": len(fill.order), "SubTiles": fill.sub_tiles, "Unit": fill.unit}
+    numbers |= {"RowAxis": fill.row_axis, "RowStep": fill.row_step}
+    yield from struct(
+        "Fill", "its sub-tiles", {}, numbers, {"axis": fill.order, "count": fill.counts, "extent": fill.extents}
+    )
+    yield "#include <run_fill.cuh>"
+
+
+def _fill_call(fill: Fill, first: int) -> str:
+    pairs = enumerate(zip(held_types(fill.program), fill.vectors, strict=False), first)
+    results = [f"Filled<Load{n}, {value}, {vector}>{{input{n}}}" for n, (value, vector) in pairs]
+    results += (f"Amax<Move{n}>{{tensor{n}}}" for n, move in fill.moves if move.is_amax)
+    return f"fillTile(tile, parts, {', '.join(results)});"
+
+
+def _loads(kernel: RunKernel, offsets: Offsets) -> Iterator[str]:
     for place, load in enumerate(kernel.loads):
         numbers = {
             "Place": place,
@@ -65,6 +105,7 @@ def _loads(kernel: RunKernel, offsets: dict[int | None, int]) -> Iterator[str]:
             "SkewPeriod": load.skew_period,
             "RaggedEnd": load.ragged_end,
             "IsRepeated": load.is_repeated,
+            "IsFilled": load.is_filled,
             "SharedOffset": offsets.get(place, 0),
         }
         lists = {"axis": load.order or (0,), "extent": load.extents, "stride": load.shared_strides}
@@ -72,8 +113,7 @@ def _loads(kernel: RunKernel, offsets: dict[int | None, int]) -> Iterator[str]:
 
 
 def _stores(kernel: RunKernel) -> Iterator[str]:
-    program = kernel.program
-    values = [DTYPES[program.steps[unconverted(program, result)].dtype].cuda for result in program.results]
+    values = held_types(kernel.program)
     for place, store in enumerate(kernel.stores):
         numbers = {
             "RunRank": len(store.order),

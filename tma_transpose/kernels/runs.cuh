@@ -2,7 +2,9 @@
 // Once the inputs' runs are in shared memory, each output gathers its operands from there, a vector at a time.
 #include <run_inputs.cuh>
 
-template <class... Inputs> __device__ inline void loadTile(const Tile& tile, const Inputs&... inputs) {
+// `fill` runs while the copies are in flight.
+template <class Filler, class... Inputs>
+__device__ inline void loadTile(const Tile& tile, const Filler& fill, const Inputs&... inputs) {
   char* barrier = tile.shared + kBarrierOffset;
   if constexpr (kBulk) {
     constexpr int issuers = kMostRuns < kThreads ? kMostRuns : kThreads;
@@ -13,11 +15,10 @@ template <class... Inputs> __device__ inline void loadTile(const Tile& tile, con
       arriveAt(barrier);
     }
   }
-  if constexpr ((Inputs::kByVectors || ...)) {
-    (inputs.loadVectors(tile), ...);
-    waitForVectors();
-    __syncthreads();
-  }
+  (inputs.loadVectors(tile), ...);
+  fill();
+  if constexpr ((Inputs::kByVectors || ...)) waitForVectors();
+  if constexpr (kFills || (Inputs::kByVectors || ...)) __syncthreads();
   if constexpr (kBulk) waitAt(barrier);
 }
 

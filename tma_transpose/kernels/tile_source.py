@@ -59,7 +59,7 @@ def _parameters(kernel: TileKernel) -> dict[Parameter, str]:
     return {
         **{Parameter("tensor_map", n): f"const __grid_constant__ TensorMap map{n}" for n, m in moves if m.by_tma},
         **{Parameter("tensor", n, axes): tensor_declaration(n, len(axes), move) for n, move in moves},
-        **{Parameter("scalar", n): text for n, text in enumerate(scalar_declarations(kernel.program))},
+        **{Parameter("scalar", n): text for n, text in scalar_declarations(kernel.program).items()},
     }
 
 

@@ -23,15 +23,14 @@ template <class Move> struct Operand {
   static constexpr bool kCrossing = Move::kIsCrossing;
   static constexpr bool kIsInterleaved = kInterleaved && kCrossing;
 
-  const Tensor<typename Move::Chain>& tensor;
+  const typename Move::Tensor& tensor;
   const TensorMap* map;
 
   __device__ Index inGlobal(const Tile& tile, SubTile sub, int line, int along) const {
-    Index offset = tensor.matrixAt(tile);
-    Index rowStride = Lines<Move>::rowStride(tensor), columnStride = Lines<Move>::columnStride(tensor);
+    Index offset = matrixAt(tensor, tile), down = rowStride<Move>(tensor), across = columnStride<Move>(tensor);
     Index row = tile.origin[kSwizzled] + Index(sub.row), column = tile.origin[kFree] + Index(sub.column);
-    offset += row * rowStride + column * columnStride;
-    return offset + (kCrossing ? line * columnStride + along * rowStride : line * rowStride + along * columnStride);
+    offset += row * down + column * across;
+    return offset + (kCrossing ? line * across + along * down : line * down + along * across);
   }
 
   // As TMA lays the tile out. A crossing one is cut into boxes, whose 16-byte pieces are swizzled by their line.
@@ -66,11 +65,14 @@ template <class Move> struct Input : Operand<Move> {
   __device__ void load(const Tile& tile, int step) {
     SubTile sub = findSubTile(tile, step);
     if (!Move::kByTma && !sub.exists) return;
+    Corner corner{tile, tile.origin[kSwizzled] + Index(sub.row), tile.origin[kFree] + Index(sub.column), nullptr};
+    auto* data = (typename Move::Type*)this->tensor.data;
     FOR_RANGE(line, 0, Base::kLines) FOR_RANGE(access, 0, Base::kAccesses) {
       int along = access * Move::kVector;
       auto& to = held[kIsAhead ? step : 0][line][access];
       if constexpr (Move::kByTma) to = to.of(loadShared<typename Base::Word>(this->inShared(tile, sub, line, along)));
-      else to = Base::load(this->tensor, this->inGlobal(tile, sub, line, along));
+      else if constexpr (Move::kHasWindow) to = Base::load(this->tensor, corner, line, along);
+      else to = to.of(loadGlobal<typename Base::Word>(data + this->inGlobal(tile, sub, line, along)));
     }
   }
 

@@ -1,13 +1,11 @@
 """A fusion's graph and one call's arguments -> the Problem, and the outputs to allocate."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from tma_transpose.errors import InputMismatch, Unsupported
 from tma_transpose.ir.analysis import Analysis, Result
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
-from tma_transpose.ir.pieces import problem_in_pieces
 from tma_transpose.ir.problem import Scalar, dense_strides, overlaps_itself
 from tma_transpose.nvfuser.formulas import evaluate
 from tma_transpose.nvfuser.graph import Graph, Operation, Output
@@ -48,9 +46,7 @@ def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
     analysis = Analysis(problem, tuple(results[p] for p in places), tuple(map(places.index, range(len(places)))))
     _refuse_views(analysis)
     _require_a_transpose(analysis)
-    problem = problem_in_pieces(expressions, stored, measured) or problem
-    is_safe_in_stock = all(result.overwrites is None for result in results)
-    return replace(analysis, problem=replace(problem, has_fused_fallback=is_safe_in_stock))
+    return analysis
 
 
 def _result(output: Output, value: Value, order: list[int] | None, arguments: Sequence[Argument]) -> Result:
@@ -106,7 +102,7 @@ def _refuse_views(analysis: Analysis) -> None:
     """Stock nvFuser returns these with no kernel."""
     problem = analysis.problem
     loads = [(index, problem.inputs[int(s.detail)]) for index, s in enumerate(problem.program.steps) if s.op == "load"]
-    held = [(index, operand.strides) for index, operand in loads if not operand.stages]  # a set would fix symbols
+    held = [(index, operand.strides) for index, operand in loads if not operand.window]  # a set would fix symbols
     for step, operand in zip(problem.program.results, problem.outputs, strict=True):
         is_new = analysis.results[operand.position].overwrites is None and operand.role != "amax"
         if is_new and (step, operand.strides) in held:

@@ -43,7 +43,7 @@ def is_expressible(kernel: TileKernel) -> bool:
         return step.op in LEAVES or (step.op in CODES and not (step.op in WRONG_ON_INTEGERS and kinds == {"int"}))
 
     # Its `full` cannot be lowered before the sizes are known, so a result has to take its axes from a load.
-    if any(move.is_amax or move.stages for move in kernel.moves) or not all(program.loads_of_results):
+    if any(move.is_amax or move.window for move in kernel.moves) or not all(program.loads_of_results):
         return False
     steps = program.steps
     return len(steps) <= MAX_STEPS and all(step.dtype in NVFUSER_DTYPES and is_right(step) for step in steps)

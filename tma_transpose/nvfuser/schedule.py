@@ -10,7 +10,8 @@ from tma_transpose.ir.problem import Step
 from tma_transpose.nvfuser.native import NVFUSER_DTYPES, Fusion, TensorView, Val, ir, nv, working_on
 from tma_transpose.nvfuser.opcodes import CODES
 from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP
-from tma_transpose.planning.tile_kernel import Move, TileKernel
+from tma_transpose.planning.moves import Move
+from tma_transpose.planning.tile_kernel import TileKernel
 
 GRID = (nv.ParallelType.grid_x, nv.ParallelType.grid_y, nv.ParallelType.grid_z)
 

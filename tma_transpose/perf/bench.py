@@ -9,7 +9,6 @@ import torch
 
 from tma_transpose.perf.candidates import CANDIDATES, OURS, Run
 from tma_transpose.perf.checking import check_outputs
-from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.tables import provenance
 from tma_transpose.perf.timing import Replay, copy_replays, set_count, time_replays
 from tma_transpose.perf.workloads import Workload
@@ -28,7 +27,7 @@ def prepare(workload: Workload, names: Sequence[str]) -> dict[tuple[str, int], R
 
 
 def measure(workload: Workload, runs: Mapping[tuple[str, int], Run]) -> list[dict[str, Any]]:
-    moved = OPERATIONS[workload.op].moved_bytes(workload.dims, workload.inputs("meta"))
+    moved = workload.operation.moved_bytes(workload.dims, workload.inputs("meta"))
     sets = [workload.inputs("cuda") for _ in range(set_count(moved))]
     seconds, copy = time_replays({key: Replay(run, sets) for key, run in runs.items()}, copy_replays(moved))
     best = {name: min(found for (other, _), found in seconds.items() if other == name) for name, _ in seconds}
@@ -56,7 +55,10 @@ def spread(results: pd.DataFrame, of: str = OURS) -> pd.DataFrame:
     """Quantiles of one candidate's speed, in percent of a copy's and of each other's."""
     table = _by_candidate(results)
     against = {"a copy": table[of]} | {peer: 100 * table[of] / table[peer] for peer in table if peer != of}
+    if {"compile", "max_autotune"} <= set(table):
+        against["the better torch.compile"] = 100 * table[of] / table[["compile", "max_autotune"]].max(axis=1)
     quantiles = pd.DataFrame(against).quantile(list(QUANTILES.values())).set_axis(list(QUANTILES))
+    quantiles.loc["geometric mean"] = [geometric_mean(ratios.dropna()) for ratios in against.values()]
     return quantiles.T.reset_index(names="against")
 
 

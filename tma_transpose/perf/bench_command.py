@@ -13,7 +13,7 @@ from tma_transpose.perf.candidates import CANDIDATES, NEED_NVFUSER, OURS
 from tma_transpose.perf.overheads import measure_overheads
 from tma_transpose.perf.plots import plot_bench
 from tma_transpose.perf.tables import show, write_results
-from tma_transpose.perf.workloads import random_workloads, segmented_workloads
+from tma_transpose.perf.workloads import drawn_workloads, random_workloads, segmented_workloads
 
 PEERS = [name for name in CANDIDATES if name != OURS]
 DEFAULT_PEERS = [name for name in PEERS if name != "fuse"]
@@ -32,6 +32,7 @@ def bench(
     overheads: Annotated[bool, typer.Option(help="Measure host time, the first call and memory instead.")] = False,
     seed: Annotated[int | None, typer.Option(help="Which workloads --random draws; 0 by default.")] = None,
     fused: Annotated[bool, typer.Option("--fused", help="Give the workloads of --random arithmetic.")] = False,
+    jobs: Annotated[bool, typer.Option("--jobs", help="Have --random draw pads, joins, rolls and steps.")] = False,
     segment_set: Annotated[
         bool,
         typer.Option("--segment-set", help="Run the form of nvFuser's own benchmark, flag against stock, instead."),
@@ -43,11 +44,14 @@ def bench(
             raise ValueError("--random makes its own workloads, so it takes no --shape, --workloads or --only")
         if random and (dims or dtype or op):
             typer.echo("Ignored: --dims, --dtype and --op, because --random draws its own.", err=True)
-        if not random and (fused or seed is not None):
-            raise ValueError("--seed and --fused describe the workloads of --random, which is not given")
+        if not random and (fused or jobs or seed is not None):
+            raise ValueError("--jobs, --seed and --fused describe the workloads of --random, which is not given")
+        if jobs and fused:
+            raise ValueError("--jobs draws its own arithmetic, so it takes no --fused")
         if segment_set and (random or shape or workloads or only or dims or dtype or op):
             raise ValueError("--segment-set makes its own workloads, so it takes no option that describes others")
-        drawn = list(segmented_workloads() if segment_set else random_workloads(random, seed or 0, fused))
+        at_random = drawn_workloads(random, seed or 0) if jobs else random_workloads(random, seed or 0, fused)
+        drawn = list(segmented_workloads() if segment_set else at_random)
         peer = peer or (["flag", "nvfuser"] if segment_set else None)
         chosen = drawn or options.choose_workloads(shape, dims, dtype, op, workloads, only)
         if unknown := set(peer or ()) - set(PEERS):

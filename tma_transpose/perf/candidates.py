@@ -12,7 +12,6 @@ import tma_transpose as tt
 from tma_transpose.errors import Unsupported
 from tma_transpose.explanation import choose_gpu
 from tma_transpose.nvfuser.stack import why_no_nvfuser
-from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.quantize_peers import in_torchao
 from tma_transpose.perf.workloads import Workload
 from tma_transpose.planner import make_plan
@@ -26,7 +25,7 @@ NEED_NVFUSER = ("flag", "upstream", "nvfuser")
 
 def ours(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
     """The PyTorch calls. Where they would fall back, this raises."""
-    operation = OPERATIONS[workload.op]
+    operation = workload.operation
     make_plan(analyze_target(operation.ours(workload.dims), inputs)[0].problem, choose_gpu(None, inputs))
     if operation.in_ours:
         return [operation.in_ours]
@@ -34,7 +33,7 @@ def ours(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
 
 
 def fused(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
-    return [] if workload.op == "copy" else [tt.fuse(OPERATIONS[workload.op].ours(workload.dims), strict=True)]
+    return [] if workload.op == "copy" else [tt.fuse(workload.operation.ours(workload.dims), strict=True)]
 
 
 def on_nvfuser(
@@ -43,7 +42,7 @@ def on_nvfuser(
     """None where nvFuser is missing, or does not take the workload."""
     if why_no_nvfuser() is None:
         with contextlib.suppress(Unsupported):
-            return [build(OPERATIONS[workload.op].definition(workload.dims, inputs), inputs)]
+            return [build(workload.operation.definition(workload.dims, inputs), inputs)]
     return []
 
 
@@ -94,7 +93,7 @@ def torchao(workload: Workload, inputs: Sequence[Tensor]) -> list[Run]:
 
 
 def _function(workload: Workload) -> Run:
-    return OPERATIONS[workload.op].function(workload.dims)
+    return workload.operation.function(workload.dims)
 
 
 CANDIDATES: dict[str, Callable[[Workload, Sequence[Tensor]], list[Run]]] = {

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.workloads import Workload
 
 
@@ -19,7 +18,7 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
 
 def check_outputs(candidate: str, workload: Workload, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
     """Copies are bit-exact. Arithmetic may differ from eager's, which rounds after every op, in the last bits."""
-    operation = OPERATIONS[workload.op]
+    operation = workload.operation
     expected = operation.function(workload.dims)(*inputs)
     for place, (found, wanted) in enumerate(zip(outputs, expected, strict=True)):
         is_scale = operation.block is not None and place % 2 == 1  # whose padding differs among the candidates

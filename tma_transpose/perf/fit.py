@@ -12,7 +12,6 @@ from tma_transpose.errors import Unsupported
 from tma_transpose.heuristics.costs import FITTED, VARIABLE, is_same_card, write_costs
 from tma_transpose.perf import options
 from tma_transpose.perf.fitting import Timed, fitted, loss
-from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.sweep import IDENTITY
 from tma_transpose.perf.tables import read_results, show
 from tma_transpose.perf.workloads import parse_workload
@@ -30,7 +29,7 @@ def timed_candidates(table: pd.DataFrame, gpu: Gpu) -> list[Timed]:
     found = []
     for _, rows in table[table["method"] != "blocks"].dropna(subset="share_of_copy").groupby(IDENTITY, sort=False):
         workload = parse_workload(*rows.iloc[0][["shape", "dims", "dtype", "op"]])
-        problem = analyze_target(OPERATIONS[workload.op].ours(workload.dims), workload.inputs("meta"))[0].problem
+        problem = analyze_target(workload.operation.ours(workload.dims), workload.inputs("meta"))[0].problem
         plans: dict[Kernel, Plan] = {}
         times: dict[Kernel, list[float]] = {}
         for row in (row for row in rows.itertuples() if json.loads(row.point).keys() <= TILE_FIELDS):

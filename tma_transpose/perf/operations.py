@@ -11,9 +11,11 @@ from torch.nn import functional
 import tma_transpose as tt
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.recipes import BLOCKS, WHOLE
+from tma_transpose.perf.drawn_jobs import is_drawn, job_of
 from tma_transpose.perf.fusions import FUSIONS, Body, define
 from tma_transpose.perf.jobs import JOBS, swiglu
 from tma_transpose.perf.quantize_peers import FP8, in_torch
+from tma_transpose.perf.window_jobs import WINDOW_JOBS
 
 Shape = tuple[int, ...]
 
@@ -74,6 +76,18 @@ def _quantizing(name: str) -> Operation:
     )
 
 
+def _others_of(shapes: Callable[[Tensor], list[Any]]) -> Callable[[Tensor], list[Tensor]]:
+    def others(x: Tensor) -> list[Tensor]:
+        typed = ((one[:-1], one[-1]) if isinstance(one[-1], torch.dtype) else (one, x.dtype) for one in shapes(x))
+        return [random_tensor(tuple(shape), dtype, x.device.type) for shape, dtype in typed]
+
+    return others
+
+
+def _permuting_by_itself(function: Callable[..., Tensor], shapes: Callable[[Tensor], list[Any]]) -> Operation:
+    return Operation(lambda _, *inputs: [function(*inputs)], others=_others_of(shapes))
+
+
 def _same(shape: Shape, _: Shape) -> Shape:
     return shape
 
@@ -105,6 +119,7 @@ _IN_TORCH = {
         block="1x128",
     ),
     **{name: Operation(function, others=others) for name, (function, others) in JOBS.items()},
+    **{name: _permuting_by_itself(*job) for name, job in WINDOW_JOBS.items()},
     "segmented_relu": Operation(lambda P, x: [P(x.relu())], ends_in_segment_set=True),
     "segmented_add_relu": Operation(
         lambda P, x, y: [P(torch.relu(x + y))], second_shape=_same, ends_in_segment_set=True
@@ -119,3 +134,10 @@ _IN_TORCH = {
     "reshape": Operation(lambda P, x: [P(x.reshape(x.shape[::-1]))]),
 }
 OPERATIONS = {name: replace(op, in_nvfuser=FUSIONS.get(name)) for name, op in _IN_TORCH.items()}
+
+
+def operation_of(op: str) -> Operation:
+    if not is_drawn(op):
+        return OPERATIONS[op]
+    function, shapes = job_of(op)
+    return Operation(function, others=_others_of(shapes))

@@ -15,7 +15,6 @@ from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer
 from tma_transpose.perf.bench import speed_columns
 from tma_transpose.perf.checking import check_outputs
-from tma_transpose.perf.operations import OPERATIONS
 from tma_transpose.perf.tables import NO_NVFUSER, provenance, read_results, write_results
 from tma_transpose.perf.trials import Trials, compile_plans
 from tma_transpose.perf.workloads import Workload
@@ -104,7 +103,7 @@ def _earlier_rows(path: Path, facts: dict[str, Any]) -> list[dict[str, Any]]:
 def _sweep_workload(
     workload: Workload, points: dict[str, Point], gpu: Gpu, timed: bool, consumer: bool, renderer: Renderer
 ) -> Iterator[list[dict[str, Any]]]:
-    inputs, operation = workload.inputs("cuda" if timed else "meta"), OPERATIONS[workload.op]
+    inputs, operation = workload.inputs("cuda" if timed else "meta"), workload.operation
     try:
         analysis, arguments = analyze_target(operation.ours(workload.dims), inputs)
     except Unsupported as refusal:

@@ -11,8 +11,10 @@ from pathlib import Path
 
 import torch
 
+from tma_transpose.perf.drawn_jobs import draw_job, is_drawn
 from tma_transpose.perf.jobs import JOBS
-from tma_transpose.perf.operations import OPERATIONS
+from tma_transpose.perf.operations import OPERATIONS, Operation, operation_of
+from tma_transpose.perf.window_jobs import WINDOW_JOBS
 
 SHIPPED = Path(__file__).with_name("workloads.csv")
 REQUIRED_COLUMNS = ("dtype", "shape", "dims")
@@ -44,8 +46,12 @@ class Workload:
         dtype = str(self.dtype).removeprefix("torch.")
         return {"name": self.name, "group": self.group, "op": self.op, "dtype": dtype, "shape": shape, "dims": dims}
 
+    @property
+    def operation(self) -> Operation:
+        return operation_of(self.op)
+
     def inputs(self, device: str) -> list[torch.Tensor]:
-        return OPERATIONS[self.op].inputs(self.shape, self.dims, self.dtype, device)
+        return self.operation.inputs(self.shape, self.dims, self.dtype, device)
 
 
 def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = "", group: str = "") -> Workload:
@@ -55,27 +61,28 @@ def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = 
     dtype = SHORT_DTYPES.get(dtype, dtype)
     if not sizes or min(sizes) < 1:
         raise ValueError(f"shape {shape!r} needs one or more sizes, each at least 1")
-    axes = list(range(len(sizes)))
+    is_job = op in JOBS or op in WINDOW_JOBS or is_drawn(op)
+    axes = list(range(len(sizes) + op.count("stack:")))
     swapped = *axes[:-2], *axes[:-3:-1]
-    order = tuple(dim + len(sizes) * (dim < 0) for dim in _integers("dims", dims)) or swapped
+    order = tuple(dim + len(axes) * (dim < 0) for dim in _integers("dims", dims)) or swapped
     if sorted(order) != axes:
-        raise ValueError(f"dims {dims!r} must name each of the {len(sizes)} axes of shape {shape!r} once")
+        raise ValueError(f"dims {dims!r} must name each of the {len(axes)} axes of shape {shape!r} once")
     if not isinstance(element := vars(torch).get(dtype), torch.dtype):
         raise ValueError(f"dtype {dtype!r} is not one of torch's, such as bfloat16 or float32")
-    if op not in OPERATIONS:
+    if op not in OPERATIONS and not is_job:
         raise ValueError(f"op {op!r} is not one of {', '.join(OPERATIONS)}")
-    if op not in ("copy", *JOBS) and (not element.is_floating_point or element.itemsize == 1):
+    if op != "copy" and not is_job and (not element.is_floating_point or element.itemsize == 1):
         raise ValueError(f"op {op!r} needs float16, bfloat16, float32 or float64, not {dtype}")
-    if OPERATIONS[op].in_ours and (len(sizes) < 2 or order != swapped or element == torch.float64):
+    if operation_of(op).in_ours and (len(sizes) < 2 or order != swapped or element == torch.float64):
         raise ValueError(f"op {op!r} swaps the last two axes of a float16, bfloat16 or float32 tensor")
     if op == "swiglu_1x128" and sizes[-1] % 2:
         raise ValueError(f"op {op!r} halves the last axis, and shape {shape!r} ends in an odd size")
     name = name or f"{op}_{dtype}_{'x'.join(map(str, sizes))}"
     workload = Workload(name, group or "own", op, element, sizes, order)
-    if op in JOBS:
+    if is_job:
         try:
-            OPERATIONS[op].function(order)(*workload.inputs("meta"))
-        except (RuntimeError, ValueError, IndexError) as error:
+            workload.operation.function(order)(*workload.inputs("meta"))
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
             raise ValueError(
                 f"op {op!r} does not take {dtype} of shape {shape!r} with dims {order}: {error}"
             ) from error
@@ -123,6 +130,14 @@ def random_workloads(count: int, seed: int = 0, fused: bool = False) -> Iterator
         if dims != sorted(dims) and 1e6 <= 2 * prod(sizes) * getattr(torch, dtype).itemsize <= 1e9:
             count -= 1
             yield parse_workload(" ".join(map(str, sizes)), " ".join(map(str, dims)), dtype, op, group="random")
+
+
+def drawn_workloads(count: int, seed: int = 0) -> Iterator[Workload]:
+    """Pads, joins, rolls and their like, on tensors of about 60 MB."""
+    generator = random.Random(seed)
+    for _ in range(count):
+        shape, dims, dtype, op = draw_job(generator)
+        yield parse_workload(" ".join(map(str, shape)), " ".join(map(str, dims)), dtype, op, group="drawn")
 
 
 def segmented_workloads() -> Iterator[Workload]:

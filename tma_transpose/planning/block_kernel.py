@@ -8,11 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tma_transpose.ir.dtypes import ITEMSIZES
+from tma_transpose.ir.parts import Part
 from tma_transpose.ir.problem import Program
 from tma_transpose.ir.recipes import Recipe
 from tma_transpose.planning.gpu import VECTOR_BYTES, WARP
+from tma_transpose.planning.moves import Move
 from tma_transpose.planning.plan import Buffer, SharedAccess, arena_bytes
-from tma_transpose.planning.tile_kernel import Move, maximum_accesses
+from tma_transpose.planning.tile_kernel import maximum_accesses
 
 SIDE, SUB = 128, 8  # every block of a recipe, in both layouts, lies in one such tile or spans whole ones
 SUBS = SIDE // SUB
@@ -60,6 +62,7 @@ class BlockKernel:
     grid_order: tuple[int, ...]  # the axes whose tiles the blocks count, innermost first
     resident_blocks: int  # that its registers have to allow
     wide_indices: bool
+    parts: tuple[Part, ...] = ()  # of a join
 
     @property
     def threads(self) -> int:

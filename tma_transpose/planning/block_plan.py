@@ -5,15 +5,16 @@ from math import prod
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.integers import ceil_div, round_up
+from tma_transpose.ir.parts import Part, parts_of
 from tma_transpose.ir.problem import Operand, Problem, Role, Scalar
 from tma_transpose.ir.recipes import WHOLE, Recipe
 from tma_transpose.ir.symbols import gcd
 from tma_transpose.planning.block_kernel import SIDE, SUB, THREADS, BlockKernel, Job, Side
 from tma_transpose.planning.gpu import MAX_GRID, Gpu
+from tma_transpose.planning.moves import Move
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.sides import is_crossing
-from tma_transpose.planning.tile_kernel import Move
 
 
 def arranged_blocks(problem: Problem) -> tuple[Problem, tuple[Move | None, ...], tuple[Side, ...]]:
@@ -48,6 +49,7 @@ def plan_blocks(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
         grid_order=(*((columns, rows) if follows_columns else (rows, columns)), *batch[::-1]),
         resident_blocks=min(params.given()["resident_blocks"], gpu.threads_per_sm // THREADS),
         wide_indices=problem.needs_wide_indices,
+        parts=parts if len(parts := block_parts(problem, moves)) > 1 else (),
     )
     jobs: list[Job] = ["clear", "measure"] if recipe.measures_first and recipe.stage != "cast" else []
     jobs += ["cast"] if recipe.stage != "measure" else []
@@ -58,6 +60,17 @@ def plan_blocks(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
         Plan(problem, params, gpu, replace(kernel, job=job), (blocks[job], 1, 1), no_maps) for job in jobs
     )
     return replace(last, earlier=tuple(earlier))
+
+
+def block_parts(problem: Problem, moves: tuple[Move | None, ...]) -> tuple[Part, ...]:
+    """By the masks that no sub-tile crosses."""
+    masks = {place: move for place, move in enumerate(moves) if move and move.role == "mask"}
+    known = (
+        place
+        for place, move in masks.items()
+        if (move.uncut[0] == SUB or not move.has_swizzled_axis) and (move.uncut[1] == SUB or not move.has_free_axis)
+    )
+    return parts_of(problem.program, frozenset(masks), frozenset(known))
 
 
 def _with_role(problem: Problem, role: Role) -> list[int]:
@@ -71,10 +84,8 @@ def _is_column_major(problem: Problem) -> bool:
 
 def _move(problem: Problem, operand: Operand, is_grouped: bool) -> Move:
     """A vector lies inside the tensor whole or not at all, and a group may start at any row."""
-    crossing = is_crossing(operand)
-    axis = len(problem.sizes) - 1 - crossing
-    wanted = 1 if crossing and is_grouped else gcd(SUB, problem.sizes[axis])
-    move = Move.of(operand, problem.vector_of(operand, axis, wanted))
+    axes, crossing = (len(problem.sizes) - 2, len(problem.sizes) - 1), is_crossing(operand)
+    move = Move.of(problem, operand, axes, (1 if is_grouped else SUB, SUB), crossing)
     return replace(move, has_swizzled_axis=True, has_free_axis=True) if operand.is_output else move
 
 

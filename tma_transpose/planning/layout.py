@@ -6,6 +6,7 @@ from tma_transpose.ir.integers import round_up
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.block_plan import plan_blocks
 from tma_transpose.planning.gpu import Gpu
+from tma_transpose.planning.moves import numbers_of
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_plan import plan_runs
@@ -23,8 +24,8 @@ def laid_out(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
 
 def _parameter_bytes(plan: Plan) -> int:
     """An upper bound: each tensor map may need 64 bytes of padding, and the first scalar 8."""
-    stages = [stage for operand in plan.problem.operands for stage in operand.stages]
-    numbers = 2 * len(plan.problem.sizes) * len(plan.problem.operands) + sum(3 + 5 * len(s.digits) for s in stages)
+    windows = sum(1 + len(list(numbers_of(operand.window))) for operand in plan.problem.operands if operand.window)
+    numbers = 2 * len(plan.problem.sizes) * len(plan.problem.operands) + windows
     tensors = 8 * len(plan.problem.operands) + numbers * (8 if plan.kernel.wide_indices else 4)
     maps = sum(tensor_map is not None for tensor_map in plan.tensor_maps)
     scalars = 0

@@ -1,7 +1,8 @@
 """The kernel for tensors whose rows TMA cannot address, or which are too short to tile.
 
 A block's tile spans any number of axes. Each input's part of it enters shared memory as runs of contiguous bytes,
-widened to 16-byte bounds. Each output leaves as aligned 16-byte vectors, whose operands are gathered from there.
+widened to 16-byte bounds, or through a Fill. Each output leaves as aligned 16-byte vectors, whose operands are
+gathered from there.
 """
 
 from collections.abc import Iterator
@@ -14,8 +15,10 @@ from numpy.typing import NDArray
 from tma_transpose.ir.dtypes import ITEMSIZES
 from tma_transpose.ir.integers import ceil_div, round_up
 from tma_transpose.ir.problem import Program
+from tma_transpose.planning.fill import Fill
 from tma_transpose.planning.gpu import VECTOR_BYTES, WARP
 from tma_transpose.planning.plan import BARRIER_BYTES, Buffer, SharedAccess, arena_bytes
+from tma_transpose.planning.tile_kernel import maximum_accesses
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Load:
     ragged_end: bool = False  # it may end off a 16-byte bound
     # Many blocks read it at once, as a bias. Unless it passes L1 they queue at its lines, down to 20% of copy speed.
     is_repeated: bool = False
+    is_filled: bool = False  # by the threads, and not by a copy
 
     @property
     def itemsize(self) -> int:
@@ -103,6 +107,24 @@ class RunKernel:
     flat_grid: bool = False  # x counts them all. Otherwise x and y count one each, which spares two divisions.
     threads: int = 0
     cache_policy: str = "normal"
+    fill: Fill | None = None
+
+    @property
+    def operands(self) -> int:
+        """How many the problem has."""
+        own = sum(not load.is_filled for load in self.loads) + len(self.stores)
+        return own + (len(self.fill.moves) if self.fill else 0)
+
+    @property
+    def plain_operands(self) -> tuple[list[int], list[int]]:
+        """The problem's operand for each load that is copied, and for each store."""
+        others = dict(self.fill.moves if self.fill else ())
+        plain = [operand for operand in range(self.operands) if operand not in others]
+        return plain[: -len(self.stores)], plain[-len(self.stores) :]
+
+    @property
+    def amaxes(self) -> list[str]:
+        return [move.name for _, move in self.fill.moves if move.is_amax] if self.fill else []
 
     def runs_of(self, store: Store) -> int:
         return prod(self.tile[axis] for axis in store.across)
@@ -125,10 +147,30 @@ class RunKernel:
             is_overread = any(0 < store.alignments[place] < VECTOR_BYTES for store in self.stores)
             size = round_up(int(last) + VECTOR_BYTES, VECTOR_BYTES) + VECTOR_BYTES * is_overread
             buffers += (Buffer(load.name, "run", arena_bytes(buffers), size, operand=place),) * bool(load.order)
+        for name in self.amaxes:
+            buffers += (
+                Buffer(name, "scratch", arena_bytes(buffers), round_up(self.threads // WARP * 4, VECTOR_BYTES)),
+            )
         return (*buffers, Buffer("barrier", "barrier", arena_bytes(buffers), BARRIER_BYTES)) if self.bulk else buffers
 
     def shared_accesses(self) -> Iterator[SharedAccess]:
-        """The gathers of a tile whose runs all start aligned. Other shifts move the conflicts about."""
+        """Of a tile whose runs all start aligned, and that lies in one part. Other shifts move the conflicts about."""
+        if self.fill:
+            yield from self._fills(self.fill)
+        for name in self.amaxes:
+            yield from maximum_accesses(name, self.threads)
+        yield from self._gathers()
+
+    def _fills(self, fill: Fill) -> Iterator[SharedAccess]:
+        for load, vector in zip((load for load in self.loads if load.is_filled), fill.vectors, strict=True):
+            indices = np.broadcast_arrays(*fill.stored_indices(vector))
+            addresses = sum(load.shared_offset(axis, index) for axis, index in enumerate(indices))
+            is_active = np.all([index < extent for index, extent in zip(indices, fill.extents, strict=True)], 0)
+            yield SharedAccess(
+                load.name, True, vector * load.itemsize, np.where(is_active, addresses, -1).reshape(-1, WARP)
+            )
+
+    def _gathers(self) -> Iterator[SharedAccess]:
         for store, read in zip(self.stores, self.program.loads_of_results, strict=True):
             count = self.runs_of(store) * store.vectors
             item = np.arange(round_up(count, WARP))[:, None]
@@ -155,10 +197,12 @@ class RunKernel:
                 yield SharedAccess(load.name, False, width, by_lane.reshape(-1, WARP))
 
     def describe_moves(self) -> list[str]:
-        loads = map(self._describe, self.loads)
+        loads = (self._describe(load) for load in self.loads if not load.is_filled)
         shifts = (f", each shifted to a {store.granule}-byte bound" * bool(store.granule) for store in self.stores)
         pairs = zip(self.stores, shifts, strict=True)
-        return [*loads, *(f"{self.runs_of(s)} runs of {s.vectors} 16-byte stores{shift}" for s, shift in pairs)]
+        plain = iter([*loads, *(f"{self.runs_of(s)} runs of {s.vectors} 16-byte stores{shift}" for s, shift in pairs)])
+        filled = dict(self.fill.moves if self.fill else ())
+        return [filled[n].describe_plainly() if n in filled else next(plain) for n in range(self.operands)]
 
     def _describe(self, load: Load) -> str:
         if not load.order:

@@ -7,22 +7,25 @@ from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.ir.integers import ceil_div, ceil_power_of_two, round_up
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.ir.symbols import gcd
+from tma_transpose.planning.fill import Fill
+from tma_transpose.planning.fill_plan import gathered, needs_fill, plan_fill
 from tma_transpose.planning.gpu import MAX_GRID, MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_kernel import Load, RunKernel, Store
 from tma_transpose.planning.sides import along_output, tma_obstacle
 
+MAX_FILL_THREADS = 512  # each may then have 128 registers
+MAX_STORES_PER_THREAD = 8
+
 
 def runs_obstacle(problem: Problem) -> str | None:
-    for operand in problem.operands:
-        if operand.role == "amax":
-            return "it takes an amax"
-        if operand.stages:
-            return f"{operand.name} has moves that come to more than strides"
-        if any(operand.strides) and operand.strides[operand.axes_inside_out[0]] != 1:
+    problem = gathered(problem)
+    for operand in problem.outputs:
+        if operand.strides[operand.axes_inside_out[0]] != 1:
             return f"{operand.name} has no contiguous axis"
-    return None if any(any(operand.strides) for operand in problem.inputs) else "no input has an axis"
+    filled = [any(operand.strides) for operand in problem.inputs if operand.role == "filled"]
+    return None if any(any(operand.strides) for operand in problem.inputs) and all(filled) else "no input has an axis"
 
 
 def leaders(problem: Problem) -> tuple[Operand, Operand]:
@@ -54,19 +57,27 @@ def tile_extents(problem: Problem, output_run: int, input_run: int) -> tuple[int
 def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     if obstacle := runs_obstacle(problem):
         raise InvalidParams(f"method='runs' does not apply: {obstacle}. Leave `method` to the heuristic.")
-    given = params.given()
-    source, target = leaders(problem)
-    tile = tile_extents(problem, given["tile_size1"], given["tile_size2"])
-    kernel = lay_out(problem, tile, SECTOR_BYTES if params.whole_sectors else VECTOR_BYTES)
+    given, rest = params.given(), gathered(problem)
+    source, target = leaders(rest)
+    tile = tile_extents(rest, given["tile_size1"], given["tile_size2"])
+    kernel = lay_out(rest, tile, SECTOR_BYTES if params.whole_sectors else VECTOR_BYTES)
     halo = kernel.halo
     tiles = [ceil_div(size + extra, extent) for size, extra, extent in zip(problem.sizes, halo, tile, strict=True)]
     if prod(tiles) > MAX_GRID[0]:
         raise Unsupported(f"it takes {prod(tiles)} tiles, and a grid holds {MAX_GRID[0]}")
     leader = target if params.tile_order == "output" else source
     order = tuple(axis for axis in _all_axes(leader) if tiles[axis] > 1) or (0,)
-    x, y, *rest = *(tiles[axis] for axis in order), 1
-    is_flat = y > MAX_GRID[1] or prod(rest) > MAX_GRID[2]
+    x, y, *outer = *(tiles[axis] for axis in order), 1
+    is_flat = y > MAX_GRID[1] or prod(outer) > MAX_GRID[2]
     threads = round_up(ceil_div(kernel.most_vectors, given["chunks_per_thread"]), WARP)
+    if needs_fill(problem):
+        fill = plan_fill(problem, tile, halo, given["elements_per_chunk"], given["chunks_per_thread"])
+        kernel, threads = (
+            replace(kernel, fill=fill, wide_indices=problem.needs_wide_indices),
+            _fill_threads(fill, kernel),
+        )
+    if given["use_tma_load"] and all(load.is_filled or not load.order for load in kernel.loads):
+        raise InvalidParams("use_tma_load=True, but a linear copy can load none of its inputs. Drop it.")
     if threads > MAX_THREADS_PER_BLOCK:
         raise InvalidParams(
             f"chunks_per_thread={params.chunks_per_thread} needs {threads} threads for a tile of {tile}, "
@@ -82,8 +93,15 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
         threads=threads,
         cache_policy=given["cache_policy"],
     )
-    grid = (prod(tiles), 1, 1) if is_flat else (x, y, prod(rest))
+    grid = (prod(tiles), 1, 1) if is_flat else (x, y, prod(outer))
     return Plan(problem, params, gpu, kernel, grid, (None,) * len(problem.operands), notes)
+
+
+def _fill_threads(fill: Fill, kernel: RunKernel) -> int:
+    """One for each sub-tile, unless that is too many for a block, or too few for the stores."""
+    steps = ceil_div(fill.sub_tiles, MAX_FILL_THREADS)
+    storing = min(ceil_div(kernel.most_vectors, MAX_STORES_PER_THREAD), MAX_FILL_THREADS)
+    return round_up(max(ceil_div(fill.sub_tiles, steps), storing), WARP)
 
 
 def lay_out(problem: Problem, tile: tuple[int, ...], granule: int) -> RunKernel:
@@ -179,8 +197,10 @@ def _load(
                 rank, rows = place + 1, period
                 is_aligned &= all(operand.strides[a] * itemsize % VECTOR_BYTES == 0 for a in order[rank:])
     vectors = ceil_div(rows * strides[order[rank - 1]] + (0 if is_aligned else VECTOR_BYTES - itemsize), VECTOR_BYTES)
-    is_ragged = gcd(operand.alignment, problem.span_of(operand) * itemsize) < VECTOR_BYTES
     layout = order, extents, tuple(strides), rank, rows, vectors, skew_axis, period
+    if operand.role == "filled":
+        return Load(operand.name, operand.dtype, *layout, is_filled=True)
+    is_ragged = gcd(operand.alignment, problem.span_of(operand) * itemsize) < VECTOR_BYTES
     # The L2 serves a single sector to any number of blocks in time.
     is_repeated = (
         not operand.is_tiled and operand is not leaders(problem)[0] and prod(extents) * itemsize > SECTOR_BYTES

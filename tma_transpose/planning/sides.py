@@ -61,7 +61,7 @@ def along_output(problem: Problem) -> Problem:
 
 def is_crossing(operand: Operand) -> bool:
     """Whether an operand of an arranged problem lies along the swizzled axis."""
-    swizzled, free = operand.steps[-2:]
+    swizzled, free = operand.strides[-2:]
     return swizzled != 0 and (free == 0 or swizzled < free)
 
 
@@ -73,7 +73,7 @@ def map_axes(operand: Operand) -> list[int]:
 
 def tma_obstacle(problem: Problem, operand: Operand, gpu: Gpu) -> str | None:
     """Why TMA cannot move an operand of an arranged problem, whatever the tile."""
-    if operand.stages:
+    if operand.window:
         return f"{operand.name}: its moves come to more than strides"
     if not operand.is_tiled:
         return f"{operand.name}: it is broadcast, and a TMA box would fill the repeats with zeros"

@@ -5,55 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tma_transpose.ir.dtypes import ITEMSIZES
 from tma_transpose.ir.integers import round_up
-from tma_transpose.ir.problem import Operand, Program, Role
+from tma_transpose.ir.problem import Program
 from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP
+from tma_transpose.planning.moves import Move
 from tma_transpose.planning.plan import BARRIER_BYTES, Buffer, SharedAccess, arena_bytes
-from tma_transpose.planning.sides import is_crossing
 
 AHEAD_BYTES_PER_THREAD = 256  # 64 registers
-
-
-@dataclass(frozen=True)
-class Move:
-    """How one operand travels between global memory and registers."""
-
-    name: str
-    dtype: str
-    is_output: bool
-    by_tma: bool
-    is_crossing: bool  # its accesses run along the swizzled axis, not the free one
-    vector: int  # elements in one access of a thread
-    has_swizzled_axis: bool = True  # False where it is broadcast
-    has_free_axis: bool = True
-    role: Role = "values"
-    stages: tuple[tuple[int, bool], ...] = ()  # how many digits each has, and whether it is partial
-    is_backwards: bool = False  # an access has its elements in reverse
-
-    @classmethod
-    def of(cls, operand: Operand, vector: int, *, by_tma: bool = False) -> "Move":
-        """For an operand of an arranged problem, with what `Problem.vector_of` gives."""
-        has_swizzled_axis, has_free_axis = (stride != 0 for stride in operand.strides[-2:])
-        stages = tuple((len(stage.digits), stage.is_partial) for stage in operand.stages)
-        way = by_tma, is_crossing(operand), abs(vector), has_swizzled_axis, has_free_axis
-        return cls(operand.name, operand.dtype, operand.is_output, *way, operand.role, stages, vector < 0)
-
-    @property
-    def is_amax(self) -> bool:
-        return self.role == "amax"
-
-    @property
-    def itemsize(self) -> int:
-        return ITEMSIZES[self.dtype]
-
-    def describe_plainly(self) -> str:
-        if self.is_amax:
-            return "one atomic maximum for each block"
-        through = f", through {sum(digits for digits, _ in self.stages)} digits of stages" * bool(self.stages)
-        if self.role == "mask":
-            return f"one test for each {self.vector} elements{through}"
-        return f"plain {self.vector * self.itemsize}-byte {'stores' if self.is_output else 'loads'}{through}"
 
 
 def maximum_accesses(name: str, threads: int) -> Iterator[SharedAccess]:

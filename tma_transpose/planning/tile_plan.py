@@ -8,6 +8,7 @@ from tma_transpose.ir.integers import ceil_div, is_power_of_two
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.ir.symbols import gcd
 from tma_transpose.planning.gpu import LINE_BYTES, MAX_GRID, MAX_THREADS_PER_BLOCK, VECTOR_BYTES, WARP, Gpu
+from tma_transpose.planning.moves import Move
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.sides import (
@@ -19,7 +20,7 @@ from tma_transpose.planning.sides import (
     transposing_operands,
 )
 from tma_transpose.planning.tensor_map import TensorMap, map_of, violations
-from tma_transpose.planning.tile_kernel import Move, TileKernel
+from tma_transpose.planning.tile_kernel import TileKernel
 
 MAX_SUB_TILE = 256  # elements; a thread has 255 registers
 MAX_CHUNKS_PER_THREAD = 256  # the loop over them is unrolled
@@ -87,10 +88,9 @@ def _can_interleave(problem: Problem, moves: tuple[Move, ...], chunk: int, gpu: 
 
 
 def _move(problem: Problem, operand: Operand, params: TransposeParams, gpu: Gpu) -> Move:
-    crossing = is_crossing(operand)
-    held = params.given()["sub_tile_width" if crossing else "elements_per_chunk"]
-    vector = problem.vector_of(operand, len(problem.sizes) - 1 - crossing, held)
-    return Move.of(operand, vector, by_tma=moves_by_tma(problem, operand, params, gpu))
+    axes, given = (len(problem.sizes) - 2, len(problem.sizes) - 1), params.given()
+    sub_tile = given["sub_tile_width"], given["elements_per_chunk"]
+    return Move.of(problem, operand, axes, sub_tile, is_crossing(operand), moves_by_tma(problem, operand, params, gpu))
 
 
 def _spanning_outputs(problem: Problem, moves: list[Move]) -> tuple[Move, ...]:

@@ -1,15 +1,15 @@
 """A kernel's arguments, laid out once. A shape changes only their geometry, and a call addresses and scalars."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tma_transpose.ir.dtypes import DTYPES
-from tma_transpose.ir.integers import ceil_div, round_up
-from tma_transpose.ir.stages import Stage
+from tma_transpose.ir.integers import round_up
 from tma_transpose.kernels.source import Parameter
+from tma_transpose.planning.moves import numbers_of
 from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime.driver import LaunchConfig, MapEncoder
 
@@ -65,8 +65,8 @@ class Arguments:
             if parameter.kind == "tensor":
                 operand = problem.operands[parameter.index]
                 strides = (operand.strides[axis] for axis in parameter.stride_order)
-                staged = (number for stage in operand.stages for number in _numbers(stage))
-                fields.append((*problem.sizes_of(operand), *strides, *staged))
+                window = numbers_of(operand.window) if operand.window else ()
+                fields.append((*problem.sizes_of(operand), *strides, *window))
             elif parameter.kind == "tensor_map":
                 tensor_map = plan.tensor_maps[parameter.index]
                 assert tensor_map is not None
@@ -86,14 +86,6 @@ class Arguments:
             pointer.value = addresses[operand] + self._offsets[operand]
         for place, position, dtype in self._scalars:
             _write_scalar(place, dtype, inputs[position])
-
-
-def _numbers(stage: Stage) -> Iterator[int]:
-    """A Stage of kernels/stages.cuh. Its quotients are exact for positions below 2^31."""
-    yield from (stage.origin, stage.start)
-    for size, weight, stride in stage.digits:
-        bits = (weight - 1).bit_length()
-        yield from (size, weight, stride, ceil_div(2 ** (31 + bits), weight), bits - 1)
 
 
 def _write_scalar(place: int, dtype: str, value: Any) -> None:

@@ -38,11 +38,6 @@ class Call:
         self._results = analysis.results
         self.dtypes = [getattr(torch, result.tensor.dtype) for result in self._results]
         self._sources = [operand.position for operand in self.plan.problem.inputs]
-        self._stored = [operand.position for operand in self.plan.problem.outputs]
-        self._pieces = [
-            [store for store, position in enumerate(self._stored) if position == place]
-            for place in range(len(self._results))
-        ]
         self._has_targets = any(result.overwrites is not None or result.amax_dtype for result in self._results)
         self._order = [p for p in analysis.order or range(len(self._results)) if self._results[p].is_returned]
         self.layouts, self.geometries, self.in_step = self.measures_for(analysis, self.plan)
@@ -78,7 +73,7 @@ class Call:
         return [0 if position == NO_TENSOR else inputs[position].data_ptr() for position in self._sources]
 
     def store_addresses(self, outputs: Sequence[torch.Tensor]) -> list[int]:
-        return [outputs[place].data_ptr() for place in self._stored]
+        return [output.data_ptr() for output in outputs]
 
     def __call__(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
         addresses = self.load_addresses(inputs)
@@ -114,15 +109,12 @@ class Call:
 
     def races(self, place: int, start: int, addresses: Sequence[int]) -> bool:
         """Whether a result, if written at `start`, could reach what the loads at `addresses` have yet to read."""
-        (offsets, spans, _), pieces, loads = self.geometries[-1], self._pieces[place], len(addresses)
-        end = start + offsets[last := loads + pieces[-1]] + spans[last]
+        offsets, spans, _ = self.geometries[-1]
+        end = start + spans[len(addresses) + place]
         for load, base in enumerate(addresses):
             address = base + offsets[load]
-            if address < end and start < address + spans[load]:
-                # Pieces share no element, so a load in step with one meets no other.
-                starts = (start + offsets[loads + piece] for piece in pieces if self.in_step[piece][load])
-                if address not in starts:
-                    return True
+            if address < end and start < address + spans[load] and not (address == start and self.in_step[place][load]):
+                return True
         return False
 
 
@@ -137,7 +129,7 @@ def _in_step(plan: Plan) -> Iterator[Numbers]:
         yield tuple(
             place in needed
             and (plan.params.method != "runs" or sum(place in other for other in needs) == 1)
-            and not (store.role == "amax" or load.stages)
+            and not (store.role == "amax" or load.window)
             and (load.strides, load.itemsize) == (store.strides, store.itemsize)
             for place, load in enumerate(problem.inputs)
         )

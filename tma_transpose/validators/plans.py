@@ -3,6 +3,7 @@
 import logging
 
 from tma_transpose.errors import ValidationError
+from tma_transpose.planning.fill_plan import gathered
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_kernel import RunKernel
 from tma_transpose.validators.alignment import check_runs, check_tensor_map
@@ -33,6 +34,6 @@ def check_limits(plan: Plan) -> None:
                 )
             check_tensor_map(tensor_map, plan.gpu)
     if isinstance(plan.kernel, RunKernel):
-        for load, operand in zip(plan.kernel.loads, plan.problem.inputs, strict=True):
+        for load, operand in zip(plan.kernel.loads, gathered(plan.problem).inputs, strict=True):
             check_runs(load, operand.strides)
     check_shared_memory(plan.kernel.buffers, plan.gpu)

@@ -55,7 +55,7 @@ ASKING = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch.
 LAYERS = str(Path(torch.nn.__file__).parent)
 # It writes an array while it follows the function, draws from a generator's old state, and only notes a stream.
 MISREAD = np.ndarray, np.generic, random.Random, torch.Stream, torch.Event
-NAMED_TUPLES_MAKER = namedtuple("Any", ())._make.__code__
+NAMED_TUPLES_MAKER = vars(namedtuple("Any", ()))["_make"].__func__.__code__
 MULTIPLY_IN_PLACE = 18  # among the operations of BINARY_OP
 ON_DTYPES = torch.can_cast, torch.result_type  # it would take their answers for tensors
 # These do nothing, or the follower leaves them after an error.

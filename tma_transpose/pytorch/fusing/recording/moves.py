@@ -1,19 +1,26 @@
 """ATen's operations that move elements, spelt as views and simpler ones, in the layouts that a GPU gives."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.problem import dense_strides
 from tma_transpose.pytorch.cast import scaled_cast
 from tma_transpose.pytorch.fusing.recording.miniatures import layout_of
-from tma_transpose.pytorch.fusing.recording.nodes import Place
+from tma_transpose.pytorch.fusing.recording.nodes import Node, Place
 from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage, moved, store_if_too_many
+from tma_transpose.pytorch.fusing.recording.symbolic import meta
 from tma_transpose.pytorch.permute import new_output
 from tma_transpose.runtime.torch_private import whole_dispatcher
+
+MOST_UPSAMPLED = 2**20  # along one axis
 
 
 def _new(layout: Tensor, device: torch.device) -> StandIn:
@@ -72,6 +79,58 @@ def _pad(x: Tensor, pads: Sequence[int], value: Any = 0) -> Tensor:
         inside = inside.narrow(axis, max(before, 0), x.shape[axis])
     inside.copy_(x)
     return new
+
+
+def _pad_from_itself(slope: int, x: StandIn, pads: Sequence[int]) -> Tensor:
+    """It repeats the edge with a slope of 1, and reflects with 2. A negative pad crops."""
+    value = x.read()
+    for axis, before, after in zip(range(x.dim() - 1, -1, -1), pads[::2], pads[1::2], strict=False):
+        shape = *value.shape[:axis], before + x.shape[axis] + after, *value.shape[axis + 1 :]
+        if shape[axis] < 1 or (slope == 2 and (before >= x.shape[axis] or after >= x.shape[axis])):
+            raise RuntimeError("the pad leaves nothing, or reflects more than there is")
+        value = Node("fold", shape, x.dtype, x.device, (value, Place((), (), before), axis, slope))
+    new = _new(meta(value.shape, dense_strides(value.shape), x.dtype), x.device)
+    new.write(value)
+    return new
+
+
+def _triangle(sign: int, x: StandIn, diagonal: int = 0) -> Tensor:
+    """The lower one with a sign of 1, and the upper with -1."""
+    if x.dim() < 2:
+        raise RuntimeError("a triangle is that of a matrix")
+    new, zero = _new(layout_of(torch.tril, x.shape, x), x.device), Node("fill", tuple(x.shape), x.dtype, x.device, (0,))
+    distances = Place(tuple(x.shape), (*[0] * (x.dim() - 2), sign, -sign), sign * diagonal)
+    kept = Place((x.shape[-2] + x.shape[-1] + abs(diagonal),), (1,))
+    new.write(Node("choice", zero.shape, x.dtype, x.device, (x.read(), distances, kept, zero)))
+    return new
+
+
+def _nearest(x: Tensor, sizes: Sequence[int], *scales: float | None) -> Tensor:
+    """Eager multiplies each index by a float32, which gives the plain quotient unless that was rounded down."""
+    factors = [int(size // own) for size, own in zip(sizes, x.shape[2:], strict=True)]
+    for size, own, factor, scale in zip_longest(sizes, x.shape[2:], factors, scales):
+        is_whole = size == own * factor and scale in (None, factor)
+        if not is_whole or size > MOST_UPSAMPLED or float(np.float32(1 / factor)) * factor < 1:
+            raise Unsupported("it interpolates by a factor that is not whole, or that eager does not follow exactly")
+    pairs = list(zip(x.shape[2:], factors, strict=True))
+    spread = x.view(*x.shape[:2], *(size for own, _ in pairs for size in (own, 1)))
+    spread = spread.expand(*x.shape[:2], *(size for pair in pairs for size in pair))
+    small = [2 if size > 1 else 1 for size in sizes]
+    new = _new(layout_of(interpolate, (*x.shape[:2], *sizes), x, small), x.device)
+    new.view(spread.shape).copy_(spread)
+    return new
+
+
+def _columns(x: Tensor, *geometry: Sequence[int]) -> Tensor:
+    """`F.unfold`."""
+    kernel, dilation, (rows, columns), stride = geometry
+    patches, batch = _pad(x, (columns, columns, rows, rows)), x.dim() - 2
+    for axis, (size, spacing, step) in enumerate(zip(kernel, dilation, stride, strict=True), batch):
+        patches = patches.unfold(axis, spacing * (size - 1) + 1, step)[..., ::spacing]
+    patches = patches.movedim((-2, -1), (batch, batch + 1))
+    return _reshaped(
+        patches, [*x.shape[:-3], x.shape[-3] * kernel[0] * kernel[1], patches.shape[-2] * patches.shape[-1]]
+    )
 
 
 def _flip(x: StandIn, dims: Sequence[int]) -> Tensor:
@@ -180,6 +239,12 @@ MOVES: dict[str, Callable[..., Any]] = {
     "cat": _cat,
     "stack": _stack,
     "constant_pad_nd": _pad,
+    **{f"replication_pad{rank}d": partial(_pad_from_itself, 1) for rank in (1, 2, 3)},
+    **{f"reflection_pad{rank}d": partial(_pad_from_itself, 2) for rank in (1, 2, 3)},
+    **{f"{name}{rank}d": _nearest for name in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)},
+    "im2col": _columns,
+    "tril": partial(_triangle, 1),
+    "triu": partial(_triangle, -1),
     "flip": _flip,
     "repeat": _repeat,
     "roll": _roll,

@@ -83,6 +83,8 @@ class Node:
     - load (memory, place), fill (number), cast (value), quantize (value, floor, recipe, the offsets' source and place).
     - move (value, read, written, is_partial, around): what lies at the place `read`, once the value is at `written`,
       or row-major if that is None. With `is_partial` it fills only some of `read`, and `around`, if any, the rest.
+    - fold (value, place, axis, slope): the value padded from its own elements, with `place.start` before it.
+    - choice (value, read, written, around): the value wherever `read` lies within `written`, and `around` elsewhere.
     """
 
     name: str
@@ -115,7 +117,7 @@ def _effort_of(node: Node) -> Effort:
         return Effort(frozenset({(node.args[0], hash(hint(node.args[1])))}))
     efforts = [source.effort for source in node.sources] or [Effort()]
     loads, (depth, cost, rework) = [e.loads for e in efforts], map(max, zip(*(e[1:] for e in efforts), strict=True))
-    if node.name != "move":
+    if node.name not in ("move", "fold"):
         own = OPERATIONS[node.name].cost if node.name in OPERATIONS else USUAL_COST * (node.name != "cast")
         return Effort(frozenset().union(*loads), depth + 1, cost + own, rework)
     way = hash(hint(node.args[1:3]))

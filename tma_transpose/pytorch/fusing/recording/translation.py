@@ -12,11 +12,10 @@ from tma_transpose.ir.analysis import Analysis, Result, amax_result
 from tma_transpose.ir.dtypes import CARRIERS, DTYPES, widened
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.operations import result_dtype
-from tma_transpose.ir.pieces import problem_in_pieces
 from tma_transpose.ir.problem import MAX_ALIGNMENT, MAX_OPERATIONS, Scalar, overlaps_itself
 from tma_transpose.ir.quantization import analyze_quantize
 from tma_transpose.ir.recipes import Recipe
-from tma_transpose.ir.stages import reading, writing
+from tma_transpose.ir.stages import folding, reading, writing
 from tma_transpose.ir.symbols import gcd
 from tma_transpose.pytorch.fusing.recording.derivatives import DERIVATIVES
 from tma_transpose.pytorch.fusing.recording.nodes import Node
@@ -62,9 +61,7 @@ class Translation:
             analysis = self._quantize(stores, *quantized[0].args)
         else:
             results += (amax_result(self._argument(amax.args[1])) for amax in amaxes)
-            values = list(map(self._value, measured))
-            problem = problem_in_pieces(self._expressions, stores, values) or self._expressions.problem(stores, values)
-            analysis = Analysis(problem, tuple(results))
+            analysis = Analysis(self._expressions.problem(stores, list(map(self._value, measured))), tuple(results))
         self.analysis = replace(analysis, arguments=tuple(self._arguments))
 
     def _quantize(
@@ -105,6 +102,13 @@ class Translation:
         value = self._value(node.args[0])
         if node.name == "cast":
             return value
+        if node.name == "fold":
+            (_, _, before), axis, slope = node.args[1:]
+            after = node.shape[axis] - value.shape[axis] - before
+            return self._expressions.move(value, [folding(value.shape, axis, before, after, slope)], node.shape)
+        if node.name == "choice":
+            stages = [reading(*node.args[1]), writing(*node.args[2])]
+            return self._expressions.choose(stages, value, self._value(node.args[3]))
         _, read, written, is_partial, around = node.args
         stages = [reading(*read), *([replace(writing(*written), is_partial=is_partial)] if written else [])]
         if around is None:
@@ -175,7 +179,7 @@ def _holds_a_number(node: Node) -> bool:
 
 
 def _is_plain_move(node: Node) -> bool:
-    return node.name == "move" and node.args[-1] is None
+    return node.name == "fold" or (node.name == "move" and node.args[-1] is None)
 
 
 def _number_in(x: Any) -> Any:

@@ -1,0 +1,194 @@
+"""Pads, joins, rolls and steps have eager's values and strides in every kernel, and a join computes one part at a time."""
+
+import math
+import os
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from quantizing import assert_same, reference
+from support import FIRST_SEED, FP8, Guarded, T, assert_identical, meta, plan_of
+from torch.nn import functional as F
+
+import tma_transpose as tt
+from tma_transpose.perf.drawn_jobs import draw_job, job_of
+from tma_transpose.planning.fill_plan import needs_fill
+
+RUNS = tt.TransposeParams(method="runs")
+GPU_JOBS = int(os.environ.get("TMA_TRANSPOSE_TEST_JOBS", "400"))
+
+
+def rope(x):
+    x, angles = x.transpose(1, 2), x[0, :, 0]
+    low, high = x.chunk(2, -1)
+    return (x * angles + torch.cat([-high, low], -1) * angles.abs()).contiguous()
+
+
+def rope_by_halves(x):
+    low, high = x.chunk(2, -1)
+    return torch.cat([low * 2 - high, high * 2 + low], -1)
+
+
+def two_steps(x):
+    return torch.stack([x[..., 0::2] - x[..., 1::2], x[..., 1::2] * 2], -1).flatten(-2)
+
+
+# Each with how many parts it has.
+JOINS = {
+    "rope": (rope, 2),
+    "rope by halves": (rope_by_halves, 2),
+    "a transpose of four parts": (lambda x: T(torch.cat([x, -x, x + 1, x * 2], 3)), 4),
+    "a stack": (lambda x: torch.stack(x.unbind(2)), 3),
+    "parts in two layouts": (lambda x: torch.cat([x[0, :, 0, :16], x[1, :, 0, :16].T], 1), 2),
+    "rows that end off a vector": (lambda x: T(torch.cat([x[0, :10, 0], x[1, :10, 0]])), 2),
+    "a pad": (lambda x: F.pad(x, (64, 0), value=3), 1),
+    "a padded join": (lambda x: F.pad(torch.cat([x, -x], 2), (1, 2, 0, 1)), 2),
+    "unequal parts": (lambda x: torch.cat([x, x[..., :47], x[..., 5:6] * 2], -1), 3),
+    "interleaved parts": (two_steps, 2),
+    "joins along two axes": (lambda x: torch.cat([torch.cat([x, -x], 1), torch.cat([x * 2, x], 1)], 3), 4),
+    "a sum of like joins": (lambda x: torch.cat([x, -x], 1) + torch.cat([x * 2, x], 1), 2),
+    "a join beside a whole tensor": (lambda x: T(torch.cat([x[:, 5:], x[:, :5] + 1], 1)) + x.view(2, 16, 64, 3), 2),
+}
+
+
+def small_integers(shape, dtype, device):
+    return torch.randint(1, 6, shape, device=device).to(dtype)
+
+
+@pytest.mark.parametrize("method", ["runs", "registers"])
+@pytest.mark.parametrize("name", JOINS)
+def test_a_join_is_one_kernel(name, method, device, launches):
+    function, parts = JOINS[name]
+    x = small_integers((2, 16, 3, 64), torch.bfloat16, device)
+    assert_identical(tt.fuse(function, tt.TransposeParams(method=method), strict=True)(x), function(x))
+    (plan,) = launches
+    assert plan.params.method == method and (method != "runs" or len(plan.kernel.fill.parts) == parts)
+
+
+def test_joins_side_by_side_do_not_multiply_without_end(device, launches):
+    def function(x):
+        return sum(torch.cat([x[:, cut:], -x[:, :cut]], 1) for cut in range(1, 9))
+
+    x = small_integers((24, 40), torch.float32, device)
+    assert_identical(tt.fuse(function, RUNS, strict=True)(x), function(x))
+    assert 8 < len(launches[0].kernel.fill.parts) < 20
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (lambda x: F.pad(x, (0, 1, 0, 1)).mT.contiguous(), (150_000, 3, 3)),
+        (lambda x: torch.cat([x[..., ::2, ::2], -x[..., ::2, ::2]], 1), (64, 256, 7, 7)),
+        (lambda x: T(x.flip(1)), (150_000, 3, 3)),
+        (lambda x: T(x[..., ::2]), (150_000, 3, 6)),
+    ],
+)
+def test_tiny_matrices_share_a_block(function, shape):
+    plan = plan_of(function, [meta(*shape, dtype=torch.half)])
+    assert plan.params.method == "runs" and math.prod(plan.kernel.tile) >= 256
+
+
+@pytest.mark.parametrize("shape", [(67, 131), (3, 33, 45)])
+def test_the_run_kernel_takes_an_amax(shape, device, launches):
+    x, amax = torch.randn(shape, device=device).bfloat16(), torch.zeros((), device=device)
+    x[..., -1, -1] = -9
+    cast = tt.fuse(lambda x, amax: tt.cast_transpose(x, FP8, 2.0, amax=amax), RUNS, strict=True)(x, amax)
+    expected = (x.float() * 2).to(FP8)
+    assert_identical(cast[0], expected)
+    assert_identical(cast[1], T(expected))
+    assert amax == 9 and [plan.params.method for plan in launches] == ["runs"]
+
+
+def swiglu_gradient(x, y):
+    gate, up = x.chunk(2, -1)
+    return torch.cat([y[:, :72] * up, y[:, 72:] * gate.relu()], -1)
+
+
+BEFORE_QUANTIZE = {
+    "a stack": (lambda x, y: torch.stack([x, y, -x, x * y]), 4),
+    "a join of columns": (swiglu_gradient, 2),
+    "a join of rows": (lambda x, y: torch.cat([x[:48], y[:16] * 2, x[3:8]]), 3),
+    "a join that cuts sub-tiles": (lambda x, y: torch.cat([x[:, :50], y[:, 3:]], 1), 0),
+    "heads": (lambda x, y: torch.cat([rope_by_halves(x.view(-1, 9, 16)).flatten(1), y], 1), 3),
+}
+
+
+@pytest.mark.parametrize("name", BEFORE_QUANTIZE)
+def test_quantize_loads_only_the_part_that_it_is_in(name, device, launches):
+    (before, parts), inputs = BEFORE_QUANTIZE[name], torch.randn(2, 136, 144, device=device).bfloat16()
+    found, kept = tt.fuse(lambda x, y: (tt.quantize(z := before(x, y), (1, 128)), z), strict=True)(*inputs)
+    assert_same(found, reference(before(*inputs), (1, 128)))
+    assert torch.equal(kept, before(*inputs)) and launches.names == ["tma_transpose_quantize"]
+    assert len(launches[0].kernel.parts) == parts
+
+
+def check_drawn_job(seed, device, launches):
+    """With any method and any sub-tile, on inputs that lie amid poison. Returns the plan."""
+    pick = (generator := random.Random(seed)).choice
+    rank = pick([2, 3, 3, 4])
+    shape = [pick([2, 3, 4, 7, 8, 16, 24, 33, 64, 75, 160][: 17 - 3 * rank]) for _ in range(rank)]
+    _, dims, dtype, op = draw_job(generator, shape)
+    (function, others), dtype = job_of(op), getattr(torch, dtype)
+    shapes = [shape, *others(meta(*shape))]
+    inputs = [Guarded(own, dtype, device, offset=pick([0, 0, 0, 1, 4])).tensor for own in shapes]
+    for x in inputs:
+        x.copy_(torch.randint(0, 40, x.shape))
+    tiles = {"tile_size1": pick([8, 32, 64]), "tile_size2": pick([8, 32, 64])}
+    sub_tile = {"elements_per_chunk": pick([1, 2, 4, 8]), "chunks_per_thread": pick([1, 3, 8])}
+    params = pick([None, RUNS, replace(RUNS, **tiles), replace(RUNS, **tiles)])
+
+    def run(*tensors):
+        return function(lambda x: T(x, dims), *tensors)[0]
+
+    if params and needs_fill(plan_of(run, inputs).problem) and generator.random() < 0.5:
+        params = replace(params, **sub_tile)
+    print(seed, shape, dims, dtype, op, params)
+    launches.clear()
+    assert_identical(tt.fuse(run, params, strict=True)(*inputs), run(*inputs))
+    (plan,) = launches
+    return plan
+
+
+@pytest.mark.parametrize("part", range(4))
+def test_drawn_jobs(part, device, launches):
+    count = GPU_JOBS // 4 if device == "cuda" else 25
+    seeds = range(FIRST_SEED + part * count, FIRST_SEED + (part + 1) * count)
+    kernels = [check_drawn_job(seed, device, launches).kernel for seed in seeds]
+    assert sum(bool(getattr(kernel, "fill", None)) for kernel in kernels) >= count // 3
+
+
+def random_join(generator):
+    """Its parts lie in any order, and it is reshaped, permuted or added to afterwards."""
+    rank = generator.randint(1, 4)
+    shape = [generator.choice([2, 3, 5, 8, 12, 16, 33, 64][: 12 - 2 * rank]) for _ in range(rank)]
+    join, dim, count = generator.choice([torch.cat, torch.stack]), generator.randrange(rank), generator.randint(2, 5)
+    orders = [generator.sample(range(rank), rank) for _ in range(generator.randint(1, 2))]
+    ending, seed = generator.choice(["as it is", "flat", "permuted", "added to"]), generator.random()
+    dims = random.Random(seed).sample(range(axes := rank + (join is torch.stack)), axes)
+
+    def inputs(dtype, device):
+        layouts = (generator.choice(orders) for _ in range(count))
+        empty = (torch.empty_permuted(shape, order, dtype=dtype, device=device) for order in layouts)
+        return [x.copy_(small_integers(shape, dtype, device)) for x in empty]
+
+    def function(*parts):
+        joined = join([parts[0] * parts[1], *parts[1:]], dim)
+        if ending == "as it is":
+            return joined
+        permuted = joined.permute(dims)
+        if ending == "added to":
+            return permuted + parts[0].flatten()[0]
+        return permuted.flatten() if ending == "flat" else permuted.contiguous()
+
+    return function, inputs
+
+
+@pytest.mark.parametrize("part", range(2))
+def test_random_joins(part, device, launches):
+    count = 200 if device == "cuda" else 25
+    for seed in range(FIRST_SEED + part * count, FIRST_SEED + (part + 1) * count):
+        function, inputs = random_join(generator := random.Random(seed))
+        tensors = inputs(generator.choice([torch.uint8, torch.bfloat16, torch.float32, torch.float64]), device)
+        assert_identical(tt.fuse(function, RUNS if seed % 2 else None, strict=True)(*tensors), function(*tensors))
+    assert sum(bool(getattr(plan.kernel, "fill", None)) for plan in launches) >= count // 4

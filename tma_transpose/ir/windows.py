@@ -1,0 +1,100 @@
+"""Where an input's elements lie, when strides alone do not say: signed strides, a start, and bounds.
+
+All are linear in the problem's indices, so a thread pays only for the axes along which its own elements differ. What is
+not linear, such as a roll or a reflection, takes a derived index, in which it is linear again.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from tma_transpose.ir.symbols import gcd
+
+RAMP = 0  # in place of a divisor
+
+
+class Form(NamedTuple):
+    """`start`, plus each index times its factor. The problem's axes come first, and then the derived indices."""
+
+    factors: tuple[int, ...]
+    start: int = 0
+
+
+class Derived(NamedTuple):
+    """The quotient of a form and the divisor; or for a RAMP, the form where that is positive, and else 0."""
+
+    form: Form
+    divisor: int
+
+
+class Bound(NamedTuple):
+    """It holds where 0 <= form < size."""
+
+    form: Form
+    size: int
+
+
+@dataclass(frozen=True)
+class Window:
+    derived: tuple[Derived, ...]
+    bounds: tuple[Bound, ...]  # an element exists where all hold. Elsewhere nothing is read.
+    address: Form  # in elements from the tensor's start
+    span: int  # every address that exists is lower
+    elements: int  # of the tensor, the most that it can read
+    largest: int  # no form is larger in size
+
+    @property
+    def rank(self) -> int:
+        return len(self.address.factors) - len(self.derived)
+
+    @property
+    def forms(self) -> Iterator[Form]:
+        yield from (form for form, _ in (*self.derived, *self.bounds))
+        yield self.address
+
+    def with_factors(self, changed: Callable[[tuple[int, ...]], tuple[int, ...]]) -> "Window":
+        """Over other axes. `changed` gives a form's factors for those, from its factors for these."""
+        rank = self.rank
+
+        def over(form: Form) -> Form:
+            return Form((*changed(form.factors[:rank]), *form.factors[rank:]), form.start)
+
+        derived = tuple(Derived(over(form), divisor) for form, divisor in self.derived)
+        bounds = tuple(Bound(over(form), size) for form, size in self.bounds)
+        return replace(self, derived=derived, bounds=bounds, address=over(self.address))
+
+    def usual_steps(self) -> list[int]:
+        """How far apart in memory most neighbours along each axis lie."""
+        steps = [abs(factor) for factor in self.address.factors]
+        for place, (form, divisor) in reversed(list(enumerate(self.derived, self.rank))):
+            for index, factor in enumerate(form.factors):
+                if factor and steps[place] and not steps[index]:
+                    steps[index] = max(steps[place] * abs(factor) // (divisor or 1), 1)
+        return steps[: self.rank]
+
+    def tests_along(self, axis: int) -> int:
+        """How many of its bounds and derived indices change along the axis, whether directly or not."""
+        changing = [axis]
+        for place, (form, _) in enumerate(self.derived, self.rank):
+            changing += [place] * any(form.factors[index] for index in changing)
+        return len(changing) - 1 + sum(any(form.factors[index] for index in changing) for form, _ in self.bounds)
+
+    def uncut_length(self, axis: int, wanted: int) -> int:
+        """The largest divisor of `wanted` such that no bound or derived index changes within so many neighbours."""
+        for form, limit in (*self.derived, *self.bounds):
+            if form.factors[axis]:
+                wanted = gcd(wanted, limit or 1, _unit(form, axis))
+        return wanted
+
+    def vector(self, axis: int, wanted: int) -> int:
+        """As `uncut_length`, of neighbours that also lie side by side, and aligned. Negative if they lie backwards."""
+        length = self.uncut_length(axis, gcd(wanted, _unit(self.address, axis)))
+        return -length if length > 1 and self.address.factors[axis] < 0 else length
+
+
+def _unit(form: Form, axis: int) -> int:
+    """If the form counts by ones along the axis, what divides its lowest value in each aligned group of neighbours."""
+    step = form.factors[axis]
+    if abs(step) != 1:
+        return 1
+    return gcd(form.start + (step < 0), *(factor for index, factor in enumerate(form.factors) if index != axis))

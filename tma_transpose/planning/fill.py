@@ -1,0 +1,60 @@
+"""The first phase of a run kernel whose inputs no linear copy can bring in.
+
+Threads load them in their own order, compute, and write the values to shared memory, as if a copy had put them there.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tma_transpose.ir.integers import ceil_div, round_up
+from tma_transpose.ir.parts import Part
+from tma_transpose.ir.problem import Program
+from tma_transpose.planning.gpu import WARP
+from tma_transpose.planning.moves import Move
+
+
+@dataclass(frozen=True)
+class Fill:
+    """A thread's sub-tile has `rows` rows, `row_step` apart, of `chunk` neighbours along the first axis of `order`."""
+
+    program: Program  # it loads the problem's operands. Its results are the kernel's last loads, and then the amaxes.
+    parts: tuple[Part, ...]
+    moves: tuple[tuple[int, Move], ...]  # by operand: the inputs, and then the amaxes
+    vectors: tuple[int, ...]  # elements in one shared store of each result
+    order: tuple[int, ...]  # the axes as the lanes take them
+    extents: tuple[int, ...]  # of the loaded tile, along each axis of the problem
+    chunk: int
+    unit: int  # it divides the chunk, and so many neighbours lie inside the tensor together or not at all
+    row_axis: int
+    rows: int
+
+    @property
+    def row_step(self) -> int:
+        spacing = self.chunk if self.row_axis == self.order[0] else 1
+        return round_up(ceil_div(self.extents[self.row_axis], self.rows), spacing)
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """Of sub-tiles, along each axis of the problem."""
+        lengths = (self.row_step if axis == self.row_axis else extent for axis, extent in enumerate(self.extents))
+        return tuple(ceil_div(n, self.chunk) if axis == self.order[0] else n for axis, n in enumerate(lengths))
+
+    @property
+    def sub_tiles(self) -> int:
+        return prod(self.counts)
+
+    def stored_indices(self, vector: int) -> Iterator[NDArray[np.int64]]:
+        """Along each axis, by [row, access, sub-tile]. Past the extents where a lane is idle."""
+        row, column, rest = np.ix_(
+            range(self.rows), range(0, self.chunk, vector), range(round_up(self.sub_tiles, WARP))
+        )
+        indices = {}
+        for axis in self.order:
+            rest, indices[axis] = np.divmod(rest, self.counts[axis])
+        indices[self.order[0]] = indices[self.order[0]] * self.chunk + column + rest * self.extents[self.order[0]]
+        indices[self.row_axis] = indices[self.row_axis] + row * self.row_step
+        return (indices.get(axis, 0 * rest) for axis in range(len(self.extents)))

@@ -1,0 +1,109 @@
+"""How an operand travels between global memory and a thread's sub-tile, in any of the three kernels."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tma_transpose.ir.dtypes import ITEMSIZES
+from tma_transpose.ir.integers import ceil_div
+from tma_transpose.ir.problem import Operand, Problem, Role
+from tma_transpose.ir.symbols import gcd
+from tma_transpose.ir.windows import RAMP, Form, Window
+
+Literals = tuple[int | None, ...]  # of a form's factors. None stands for a number that is an argument.
+
+
+class Pattern(NamedTuple):
+    """All that a kernel knows of a window, so that shapes share it. One with no `numbers` stands for plain strides."""
+
+    address: Literals
+    derived: tuple[tuple[Literals, bool], ...] = ()  # each with whether it is a ramp
+    bounds: tuple[Literals, ...] = ()
+    numbers: int = 0
+
+    @classmethod
+    def of(cls, operand: Operand) -> "Pattern":
+        if (window := operand.window) is None:
+            return cls(_literals(Form(operand.strides)))
+        derived = tuple((_literals(form), divisor == RAMP) for form, divisor in window.derived)
+        bounds = tuple(_literals(form) for form, _ in window.bounds)
+        return cls(_literals(window.address), derived, bounds, len(list(numbers_of(window))))
+
+
+def _literals(form: Form) -> Literals:
+    return tuple(int(factor) if -1 <= factor <= 1 else None for factor in form.factors)
+
+
+def numbers_of(window: Window) -> Iterator[int]:
+    """The arguments that its Pattern leaves open. A product and a shift give quotients, exact below 2^31."""
+
+    def of_form(form: Form) -> Iterator[int]:
+        yield form.start
+        yield from (factor for factor, literal in zip(form.factors, _literals(form), strict=True) if literal is None)
+
+    for form, divisor in window.derived:
+        yield from of_form(form)
+        if divisor != RAMP:
+            bits = (divisor - 1).bit_length()
+            yield from (divisor, ceil_div(2 ** (31 + bits), divisor), bits - 1)
+    for form, size in window.bounds:
+        yield from (*of_form(form), size)
+    yield from of_form(window.address)
+
+
+@dataclass(frozen=True)
+class Move:
+    name: str
+    dtype: str
+    is_output: bool
+    by_tma: bool
+    is_crossing: bool  # its accesses run along the swizzled axis, not the free one
+    vector: int  # elements in one access of a thread
+    has_swizzled_axis: bool = True  # False where it is broadcast
+    has_free_axis: bool = True
+    role: Role = "values"
+    window: Pattern | None = None
+    is_backwards: bool = False  # an access has its elements in reverse
+    uncut: tuple[int, int] = (1, 1)  # so many rows and columns of a sub-tile share the window's bounds and quotients
+
+    @classmethod
+    def of(
+        cls,
+        problem: Problem,
+        operand: Operand,
+        axes: tuple[int, int],
+        neighbours: tuple[int, int],
+        is_crossing: bool = False,
+        by_tma: bool = False,
+    ) -> "Move":
+        """A sub-tile's rows and columns lie along those axes, in aligned groups of so many neighbours."""
+        along = axes[not is_crossing]
+        wanted = gcd(neighbours[not is_crossing], problem.sizes[along]) if operand.strides[along] else 1
+        vector = problem.vector_of(operand, along, wanted)
+        has_rows, has_columns = (operand.strides[axis] != 0 for axis in axes)
+        way = operand.is_output, by_tma, is_crossing, abs(vector), has_rows, has_columns, operand.role
+        if (window := operand.window) is None:
+            return cls(operand.name, operand.dtype, *way)
+        rows, columns = map(window.uncut_length, axes, neighbours)
+        return cls(operand.name, operand.dtype, *way, Pattern.of(operand), vector < 0, (rows, columns))
+
+    @property
+    def is_amax(self) -> bool:
+        return self.role == "amax"
+
+    @property
+    def itemsize(self) -> int:
+        return ITEMSIZES[self.dtype]
+
+    @property
+    def tests(self) -> int:
+        return len(self.window.bounds) + len(self.window.derived) if self.window else 0
+
+    def describe_plainly(self) -> str:
+        if self.is_amax:
+            return "one atomic maximum for each block"
+        counts = {"bounds": self.window.bounds, "derived indices": self.window.derived} if self.window else {}
+        through = "".join(f", {name}: {len(found)}" for name, found in counts.items() if found)
+        if self.role == "mask":
+            return f"one test for each {self.vector} elements{through}"
+        return f"plain {self.vector * self.itemsize}-byte {'stores' if self.is_output else 'loads'}{through}"
