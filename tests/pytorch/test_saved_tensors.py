@@ -250,3 +250,17 @@ def test_a_graph_that_is_dropped_lets_go_of_its_tensors(has_hooks, device, launc
             assert [reference() for reference in references] == [None] * 3 and launches
         finally:
             gc.enable()
+
+
+def test_a_checkpoint_does_not_repeat_a_write_that_follows_its_last_saved_tensor(device, launches):
+    def program(wrap):
+        def function(x):
+            y = (x - 1).abs()
+            average.mul_(0.5).add_(y.detach()[0])
+            return T(y - average)
+
+        average, x = torch.ones(40, device=device), torch.randn(24, 40, device=device, requires_grad=True)
+        checkpoint(wrap(function), x, use_reentrant=False).sum().backward()
+        return average, x.grad
+
+    assert agrees_with_eager(program, launches) >= 3

@@ -112,9 +112,9 @@ class Split:
         needed = [one for one in node.all_input_nodes if one in self._waiting]
         if (calls.gives_numbers(node) or calls.takes_data(node)) and not needed:
             self.steps.append(node)
-        elif (refusal := self._try(node)) is None:
+        elif (refusal := self._try(node)) is None and not self._would_pass_a_save():
             self._wait(node)
-        elif self._is_in_the_way(node):
+        elif refusal is None or self._is_in_the_way(node):
             self._flush()
             self._add(node)
         else:
@@ -122,6 +122,11 @@ class Split:
             self.steps.append(node)
             if calls.has_tensors(node) and not (calls.takes_apart(node) or calls.takes_data(node)):
                 self.refusals.append(type(refusal)(f"{calls.described(node)}: {refusal}"))
+
+    def _would_pass_a_save(self) -> bool:
+        """A checkpoint's second pass stops at its last saved tensor, before any later write into an input."""
+        earlier = self._waiting if self._keeps_order and self._trial.writes_input else ()
+        return any(example.description[1] for example in leaves(calls.Example, list(map(calls.example_of, earlier))))
 
     def _is_in_the_way(self, node: fx.Node) -> bool:
         """Whether what waits is the only cause of its refusal, as where it reads an input that that writes."""
