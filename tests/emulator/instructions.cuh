@@ -18,7 +18,8 @@ template <class Word> Word loadGlobal(const void* from) { return isSound(from, s
 template <class Word> void storeShared(char* to, Word word) { if (isSound(to, sizeof word, true)) *(Word*)to = word; }
 template <class Word> void storeGlobal(void* to, Word word) { if (isSound(to, sizeof word, false)) *(Word*)to = word; }
 
-template <class Word> Word loadGlobalIf(bool wanted, const void* from) { return wanted ? loadGlobal<Word>(from) : Word{}; }
+template <class Word> Word loadGlobalIf(unsigned mask, unsigned bit, const void* from) { return mask & bit ? loadGlobal<Word>(from) : Word{}; }
+template <class Word> void storeSharedIf(unsigned mask, unsigned bit, unsigned to, Word word) { if (mask & bit) storeShared(array + to, word); }
 template <class Word> void storeGlobalIf(bool wanted, void* to, Word word) { if (wanted) storeGlobal(to, word); }
 static void fetchIntoL2(const void* from) { isSound(from, 1, false); }
 static void raiseGlobal(void* cell, int bits) { if (isSound(cell, 4, false)) *(int*)cell = max(*(int*)cell, bits); }

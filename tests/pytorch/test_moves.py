@@ -79,7 +79,9 @@ def test_a_shuffle_that_moves_nothing_still_gives_a_new_tensor(groups, device, l
 @pytest.mark.parametrize("name", ["cat", "cat along the inner axis", "pad", "roll", "flip", "repeat"])
 def test_a_move_that_leaves_vectors_whole_loads_them_whole(name):
     problem = plan_of(MOVES[name], [meta(2, 12, 16, 32, dtype=torch.bfloat16)]).problem
-    assert {abs(problem.vector_of(operand, operand.inner_axis, 8)) for operand in problem.inputs} == {8}
+    assert {
+        abs(problem.vector_of(operand, operand.inner_axis, 8)) for operand in problem.inputs if operand.is_tiled
+    } == {8}
 
 
 def test_moves_that_undo_each_other_leave_plain_strides():

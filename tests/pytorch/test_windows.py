@@ -1,4 +1,4 @@
-"""Pads, joins, rolls and steps have eager's values and strides in every kernel, and a join computes one part at a time."""
+"""Pads, joins, rolls and steps have eager's values and strides in every kernel, and a join computes only one part."""
 
 import math
 import os

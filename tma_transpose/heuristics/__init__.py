@@ -91,7 +91,7 @@ def _refuse_idle_fields(problem: Problem, params: TransposeParams) -> None:
     idle = {
         "tma": ("whole_sectors",),
         "registers": (*TMA_FIELDS, "use_tma_load", "whole_sectors"),
-        "runs": (*TMA_FIELDS, *SUB_TILE_FIELDS[needs_fill(problem) :]),
+        "runs": (*TMA_FIELDS, *SUB_TILE_FIELDS[2 * needs_fill(problem) :]),
     }[str(params.method)]
     if named := [f"{name}={value}" for name in idle if (value := getattr(params, name))]:
         raise InvalidParams(f"method={params.method!r} has no use for {', '.join(named)}. Drop one or the other.")

@@ -3,7 +3,7 @@
 The figures are shares of copy speed on an H100.
 """
 
-from tma_transpose.errors import InvalidParams
+from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.block_plan import arranged_blocks, block_parts
 from tma_transpose.planning.gpu import SECTOR_BYTES
@@ -15,6 +15,7 @@ FIELDS = ("tile_order", "resident_blocks")
 # Four gain nothing, and lose 3 points on a small tensor.
 RESIDENT_BLOCKS = 3
 MAX_LOADED_REGISTERS = 64  # of those 80
+SPILLING_REGISTERS = 128  # all that two blocks leave a thread. Two kernels are then faster.
 
 
 def choose_blocks(problem: Problem, params: TransposeParams) -> TransposeParams:
@@ -29,6 +30,8 @@ def choose_blocks(problem: Problem, params: TransposeParams) -> TransposeParams:
     loaded = max(
         sum(_registers(moves[n]) for n in (*part.program.loads, *outputs)) for part in block_parts(problem, moves)
     )
+    if loaded > SPILLING_REGISTERS and any(operand.window for operand in problem.inputs):
+        raise Unsupported("its pads or joins would load more before `quantize` than a thread's registers hold")
     holds_floats = problem.program.steps[problem.program.results[-1]].dtype == "float32"
     # Blocks that follow the input are 2 points faster. But where lines cut sectors, neighbours have to complete them
     # while they are in L2: 16 points.

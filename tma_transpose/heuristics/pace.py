@@ -4,7 +4,7 @@ from math import prod
 
 from tma_transpose.heuristics.memory import is_small
 from tma_transpose.ir.integers import ceil_div
-from tma_transpose.ir.problem import Operand
+from tma_transpose.ir.problem import Operand, Program
 from tma_transpose.planning.gpu import WARP
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_plan import run_rank
@@ -28,14 +28,17 @@ class Pace:
         self.in_l2 = self.streaming * is_small(problem, gpu)
         self.in_dram = self.streaming - self.in_l2
         self.blocks_per_sm = prod(plan.grid) / gpu.multiprocessors
-        steps = problem.program.steps
-        width = 2 if any(step.dtype == "float64" for step in steps) else 1
-        # Instructions for each element. Casts go in pairs.
-        self.arithmetic = sum(problem.program.costs) * width + sum(step.op == "cast" for step in steps) / 2
+        self.arithmetic = instructions_of(problem.program)
 
     def busy(self, cycles_per_block: float) -> float:
         """The share of the time for which that occupies each SM."""
         return cycles_per_block * self.blocks_per_sm / self.cycles
+
+
+def instructions_of(program: Program) -> float:
+    """For each element. Casts go in pairs."""
+    width = 2 if any(step.dtype == "float64" for step in program.steps) else 1
+    return sum(program.costs) * width + sum(step.op == "cast" for step in program.steps) / 2
 
 
 def run_length(plan: Plan, operand: Operand, tile: tuple[int, ...]) -> float:

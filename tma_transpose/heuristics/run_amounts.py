@@ -4,8 +4,16 @@ from collections import defaultdict
 from math import prod
 from operator import add
 
+from tma_transpose.heuristics.fills import fill_instructions, fill_wavefronts
 from tma_transpose.heuristics.memory import copy_itemsize
-from tma_transpose.heuristics.pace import CYCLES_PER_SECOND, FREE_SHARE, LANES_PER_CYCLE, Pace, run_length
+from tma_transpose.heuristics.pace import (
+    CYCLES_PER_SECOND,
+    FREE_SHARE,
+    LANES_PER_CYCLE,
+    Pace,
+    instructions_of,
+    run_length,
+)
 from tma_transpose.planning.fill_plan import gathered
 from tma_transpose.planning.gpu import LINE_BYTES
 from tma_transpose.planning.plan import Plan
@@ -27,9 +35,10 @@ def run_amounts(plan: Plan, kernel: RunKernel, *, with_conflicts: bool) -> dict[
         "idle_thread": (tile_bytes / used_bytes - 1) / itemsize,
         "halo": halo / itemsize,
         "last_wave": 1 / pace.blocks_per_sm,
-        "conflict": _gather_beyond_its_share(plan, tile_bytes) if with_conflicts else 0,
+        "conflict": _gather_beyond_its_share(plan, kernel, tile_bytes) if with_conflicts else 0,
     }
-    block_cycles = _instructions(kernel, pace.arithmetic) / LANES_PER_CYCLE
+    filling = fill_instructions(plan.problem, kernel.fill) if kernel.fill else 0
+    block_cycles = (_instructions(kernel, instructions_of(kernel.program)) + filling) / LANES_PER_CYCLE
     return {name: amount * pace.streaming for name, amount in of_bytes.items()} | {
         "gather": pace.in_dram,
         "small_kept_input": pace.in_l2 * (kernel.cache_policy != "evict_first"),
@@ -71,7 +80,8 @@ def _instructions(kernel: RunKernel, arithmetic: float) -> float:
     return count
 
 
-def _gather_beyond_its_share(plan: Plan, tile_bytes: float) -> float:
+def _gather_beyond_its_share(plan: Plan, kernel: RunKernel, tile_bytes: float) -> float:
     """Shared memory makes one pass a cycle."""
     cycles = 2 * tile_bytes / plan.gpu.bytes_per_sm_second * CYCLES_PER_SECOND
-    return max(sum(cost.wavefronts for cost in access_costs(plan.kernel)) / cycles - FREE_SHARE, 0)
+    loads = fill_wavefronts(plan.problem, kernel.fill) if kernel.fill else 0
+    return max((loads + sum(cost.wavefronts for cost in access_costs(kernel))) / cycles - FREE_SHARE, 0)

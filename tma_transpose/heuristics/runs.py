@@ -1,18 +1,19 @@
 """Lists the tiles of the run kernel, and derives the other parameters of each."""
 
+from dataclasses import replace
 from itertools import product
 from math import prod
 
+from tma_transpose.heuristics.fills import sub_tiles
 from tma_transpose.heuristics.memory import MAX_CHEAP_COST, copy_itemsize, load_policy, resident_blocks
-from tma_transpose.ir.integers import ceil_div, floor_power_of_two
-from tma_transpose.ir.parts import parts_of
-from tma_transpose.ir.problem import Operand, Problem
-from tma_transpose.planning.fill_plan import division_of, fill_leader, gathered, masks_of, needs_fill
+from tma_transpose.ir.integers import ceil_div
+from tma_transpose.ir.problem import Problem
+from tma_transpose.planning.fill_plan import gathered, needs_fill
 from tma_transpose.planning.gpu import MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import arena_bytes
 from tma_transpose.planning.run_kernel import RunKernel
-from tma_transpose.planning.run_plan import lay_out, leaders, runs_obstacle, tile_extents
+from tma_transpose.planning.run_plan import lay_out, leaders, runs_obstacle, tile_extents, with_free_rows
 
 RUN_BYTES = [2**power for power in range(6, 15)]
 MAX_TILE_BYTES = 32 * 1024  # with more, too few blocks fit on an SM to overlap their loads and stores
@@ -20,7 +21,7 @@ MAX_THREADS_AT_TWO_VECTORS = 320  # up to tiles of 10 KB, two vectors a thread g
 BULK_MIN_BYTES = 512  # one bulk copy of fewer bytes takes longer than a 16-byte copy from each of many threads
 # A tiny tensor is loaded with no cap on blocks, and with evict_first. Past this share of L2 that costs 3 to 7 points.
 TINY_SHARE_OF_L2 = 1 / 3
-FILL_REGISTERS, FILL_ELEMENTS = 16, 64  # that a thread of a fill loads at once
+MIN_SHARE_OF_LARGEST = 16  # a fill's plans take long to make, and the smallest tiles never win
 TINY_BULK_MIN_BYTES = 160  # evict_first needs a bulk copy, and repays a shorter one
 
 
@@ -43,25 +44,24 @@ def run_candidates(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[
     wanted = product(*([given] if given else [run // side.itemsize for run in RUN_BYTES] for given, side in sides))
     runs_of = {tile_extents(rest, *runs): runs for runs in wanted}
     fitting = [tile for tile in runs_of if _staged_bytes(rest, tile) <= MAX_TILE_BYTES] or [min(runs_of, key=prod)]
-    if needs_fill(problem):
-        params = _with_sub_tile(problem, params)
-    return [_completed(problem, gpu, params, lay_out(rest, tile, SECTOR_BYTES), *runs_of[tile]) for tile in fitting]
+    kernels = {tile: lay_out(rest, tile, SECTOR_BYTES) for tile in fitting}
+    listed = [_completed(problem, gpu, params, kernels[tile], *runs_of[tile]) for tile in fitting]
+    if not needs_fill(problem):
+        return listed
+    shaped = []
+    for (chunk, rows), (tile, one) in product(sub_tiles(problem, params), zip(fitting, listed, strict=True)):
+        one = replace(one, elements_per_chunk=chunk, chunks_per_thread=rows)
+        taller = with_free_rows(problem, tile, rows)
+        if prod(tile) * MIN_SHARE_OF_LARGEST >= min(max(map(prod, fitting)), MAX_TILE_BYTES // 2):
+            shaped.append(one.filled(sub_tile_width=1))
+        if taller != tile and not params.sub_tile_width and _needs_free_rows(problem, tile, rows):
+            shaped += [replace(one, sub_tile_width=rows)] * (_staged_bytes(rest, taller) <= MAX_TILE_BYTES)
+    return shaped
 
 
-def _with_sub_tile(problem: Problem, params: TransposeParams) -> TransposeParams:
-    leader = fill_leader(problem)
-    axis = leader.axes_inside_out[0]
-    chunk = params.elements_per_chunk or abs(problem.vector_of(leader, axis, max(VECTOR_BYTES // leader.itemsize, 1)))
-    masks = masks_of(problem)
-
-    def registers(operand: Operand) -> int:
-        vector = abs(problem.vector_of(operand, axis, chunk)) if operand.strides[axis] else chunk
-        return chunk // vector * ceil_div(vector * operand.itemsize, 4) * (operand.role == "values")
-
-    parts = parts_of(division_of(problem).filling, masks, masks)
-    loaded = max(sum(registers(problem.operands[place]) for place in part.program.loads) for part in parts)
-    rows = floor_power_of_two(max(min(FILL_REGISTERS // max(loaded, 1), FILL_ELEMENTS // chunk), 1))
-    return params.filled(elements_per_chunk=chunk, chunks_per_thread=rows)
+def _needs_free_rows(problem: Problem, tile: tuple[int, ...], rows: int) -> bool:
+    windows = [operand.window for operand in problem.inputs if operand.window]
+    return all(any(w.tests_along(axis) for w in windows) for axis, extent in enumerate(tile) if extent >= rows)
 
 
 def _completed(

@@ -93,7 +93,7 @@ def _rows(plan: Plan, kernel: TileKernel, pace: Pace) -> dict[str, float]:
 def _accesses(kernel: TileKernel, move: Move) -> float:
     """For each element of the tile. A thread reads what is broadcast once for its sub-tile."""
     repeats = (1 if move.has_swizzled_axis else kernel.width) * (1 if move.has_free_axis else kernel.chunk)
-    return 1 / repeats / move.vector
+    return 1 / repeats / (move.uncut[1] if move.role == "mask" and move.has_free_axis else move.vector)
 
 
 def _sectors(plan: Plan, kernel: TileKernel, output: Operand, move: Move) -> float:

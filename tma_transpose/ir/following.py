@@ -56,9 +56,12 @@ def window_of(chain: Chain, sizes: Sequence[int], is_mask: bool = False) -> Wind
             position = follower.through(stage, position)
     except _Outside:
         return None
-    last, largest = chain[-1], max(prod(sizes), *(max(stage.reach.stop, abs(stage.origin)) for stage in chain))
+    (derived, bounds, address), last = follower.finished(position.form), chain[-1]
+    ends = [prod(sizes), *(max(stage.reach.stop, abs(stage.origin)) for stage in chain)]
+    if not any(divisor for _, divisor in derived):  # a kernel may then step to an element from one that is outside
+        ends.append(abs(address.start) + sum(abs(f) * (n - 1) for f, n in zip(address.factors, sizes, strict=False)))
     elements = prod(size for size, _, stride in last.digits if stride)
-    return Window(*follower.finished(position.form), last.reach.stop, elements, largest)
+    return Window(derived, bounds, address, last.reach.stop, elements, max(ends))
 
 
 class _Follower:

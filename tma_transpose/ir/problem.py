@@ -161,8 +161,6 @@ class Problem:
         if not operand.window:
             return gcd(wanted, operand.widest_vector(axis))
         wanted = gcd(wanted, self.sizes[axis], MAX_ALIGNMENT)
-        if operand.role == "mask":
-            return operand.window.uncut_length(axis, wanted)
         return operand.window.vector(axis, gcd(wanted, max(operand.alignment // operand.itemsize, 1)))
 
     @property

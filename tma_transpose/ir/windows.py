@@ -79,12 +79,25 @@ class Window:
             changing += [place] * any(form.factors[index] for index in changing)
         return len(changing) - 1 + sum(any(form.factors[index] for index in changing) for form, _ in self.bounds)
 
+    def changes_along(self, axis: int, size: int) -> float:
+        """About how often a bound or a derived index changes, in all the `size` steps along the axis."""
+        wraps = sum(abs(form.factors[axis]) * size / divisor for form, divisor in self.derived if divisor)
+        ends = sum(bool(form.factors[axis]) for form, _ in self.bounds)
+        ramps = sum(bool(form.factors[axis]) for form, divisor in self.derived if not divisor)
+        return wraps + ramps + ends * max(wraps, 1)
+
     def uncut_length(self, axis: int, wanted: int) -> int:
         """The largest divisor of `wanted` such that no bound or derived index changes within so many neighbours."""
         for form, limit in (*self.derived, *self.bounds):
             if form.factors[axis]:
                 wanted = gcd(wanted, limit or 1, _unit(form, axis))
         return wanted
+
+    def spaced_vector(self, axis: int, wanted: int) -> int:
+        """As `vector`, of neighbours that lie a step apart, and share an aligned access with those between them."""
+        (factors, start), step = self.address, self.address.factors[axis]
+        others = (factor for index, factor in enumerate(factors) if index != axis)
+        return self.uncut_length(axis, max(gcd(wanted * step, start - start % step, *others) // step, 1))
 
     def vector(self, axis: int, wanted: int) -> int:
         """As `uncut_length`, of neighbours that also lie side by side, and aligned. Negative if they lie backwards."""

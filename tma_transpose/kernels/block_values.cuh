@@ -78,22 +78,29 @@ struct Values {
   using Register = Vector<Held, kPerRegister>;
   unsigned registers[kSub][kRegisters];
 
-  template <class Program, class... Operands> __device__ void compute(const Program& program, Operands&... operands) {
-    FOR_RANGE(row, 0, kSub) {
-      Computed computed[kSub];
-      FOR_RANGE(column, 0, kSub) program.apply(operands.at(row, column)..., computed[column]);
-      FOR_RANGE(i, 0, kRegisters) registers[row][i] = Register::packing(computed + i * kPerRegister).word();
-    }
+  template <class Program, class... Operands>
+  __device__ void computeRow(int row, const Program& program, Operands&... operands) {
+    Computed computed[kSub];
+    FOR_RANGE(column, 0, kSub) program.apply(operands.at(row, column)..., computed[column]);
+    FOR_RANGE(i, 0, kRegisters) registers[row][i] = Register::packing(computed + i * kPerRegister).word();
   }
 
-  // The whole sub-tile lies in one part.
+  // Each row lies in one part.
   template <class Parts, class... Outputs>
-  __device__ void computePart(const Tile& tile, const Index* sizes, const Parts& parts, Outputs&... outputs) {
+  __device__ void computeParts(const Tile& tile, const Index* sizes, const Parts& parts, Outputs&... outputs) {
     Index last[] = {sizes[kSwizzled] - 1, sizes[kFree] - 1};
+    bool isDone[kSub] = {};
     auto take = [&](auto holds, const auto& program, auto&&... operands) {
-      if (!holds(cornerOf(tile, last), 0, 0)) return false;
-      (operands.load(tile), ...);
-      return compute(program, operands...), true;
+      bool isWanted[kSub], isAnyWanted = false, isAllDone = true;
+      FOR_RANGE(row, 0, kSub) {
+        isAnyWanted |= isWanted[row] = !isDone[row] & holds(cornerOf(tile, last), row, 0);
+        isAllDone &= isDone[row] |= isWanted[row];
+      }
+      if (isAnyWanted) {
+        (operands.load(tile), ...);
+        FOR_RANGE(row, 0, kSub) if (isWanted[row]) computeRow(row, program, operands...);
+      }
+      return isAllDone;
     };
     parts(take, outputs...);
   }

@@ -44,8 +44,8 @@ template <class... Layouts> struct Quantizer : Side<Layouts>... {
     float factor = 0;
     if constexpr (kWasMeasured) factor = scaleFromMemory(tile);
     Values values;
-    if constexpr (kHasParts) values.computePart(tile, sizes, program, operands...);
-    else values.compute(program, operands...);
+    if constexpr (kHasParts) values.computeParts(tile, sizes, program, operands...);
+    else FOR_RANGE(row, 0, kSub) values.computeRow(row, program, operands...);
     Tile filled = tile;  // without the padding. Any earlier, it would cost registers that the program needs.
     filled.rows = min(sizes[kSwizzled] - tile.origin[kSwizzled], Index(tile.rows));
     filled.columns = min(sizes[kFree] - tile.origin[kFree], Index(tile.columns));

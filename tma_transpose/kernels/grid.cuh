@@ -17,13 +17,20 @@ struct Corner {
   Index row, column;
   const Index* last;
 
-  __device__ bool hasColumn(int, bool) const { return true; }
-  __device__ bool hasRow(int, int, bool) const { return true; }
+  __device__ static int firstAlike(int down, int uncut) { return down - down % uncut; }
+  __device__ static RowBits wantedRows(int, int, bool, bool) { return {1, 1}; }
 
   __device__ void locate(int down, int across, Index* at) const {
     FOR_RANGE(axis, 0, kSwizzled) at[axis] = tile.origin[axis];
     at[kSwizzled] = last ? min(row + down, last[0]) : row + down;
     at[kFree] = last ? min(column + across, last[1]) : column + across;
+  }
+
+  template <class Type, class Tensor>
+  __device__ const Type* pointer(const Tensor& tensor, int down, int across, const Index* coarse, bool& isInside) const {
+    Index at[kRank];
+    locate(down, across, at);
+    return (const Type*)tensor.data + tensor.find(at, coarse, isInside);
   }
 };
 

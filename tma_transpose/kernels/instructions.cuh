@@ -23,10 +23,11 @@ __device__ inline bool isElected() {
   return elected && threadIdx.x < 32;
 }
 
-// The assembler makes this one predicated add, and tests seven bits of a mask at once. C++ gives three instructions.
+// The assembler makes this a predicate, and tests seven bits of a mask at once. C++ gives two instructions more.
+#define IF_SET(mask, bit) ".reg .pred set; .reg .b32 found; and.b32 found, " mask ", " bit "; setp.ne.u32 set, found, 0; @set "
+
 __device__ inline void addIfSet(unsigned& sum, int addend, unsigned mask, unsigned bit) {
-  asm("{.reg .pred set; .reg .b32 found; and.b32 found, %2, %3; setp.ne.u32 set, found, 0; @set add.s32 %0, %0, %1;}"
-      : "+r"(sum) : "r"(addend), "r"(mask), "r"(bit));
+  asm("{" IF_SET("%2", "%3") "add.s32 %0, %0, %1;}" : "+r"(sum) : "r"(addend), "r"(mask), "r"(bit));
 }
 
 // Plain accesses
@@ -46,10 +47,10 @@ __device__ inline void storeGlobal(void* to, uint2 word) {
   asm volatile("st.global" PLAIN_STORE_HINT ".v2.b32 [%0], {%1, %2};" ::"l"(to), "r"(word.x), "r"(word.y) : "memory");
 }
 
-// Zeros unless wanted. From C++, the assembler fetches the parameters of the address again under each predicate.
-template <class Word> __device__ inline Word loadGlobalIf(bool wanted, const void* from) {
-#define LOAD_IF(type, to) "{.reg .pred wanted; setp.ne.b32 wanted, %5, 0; @wanted ld.global." type " " to ", [%4];}"
-#define WORDS : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(from), "r"(int(wanted))
+// Zeros unless that bit of the mask is set. From C++, the assembler would fetch the address's parameters for each load.
+template <class Word> __device__ inline Word loadGlobalIf(unsigned mask, unsigned bit, const void* from) {
+#define LOAD_IF(type, to) "{" IF_SET("%5", "%6") "ld.global." type " " to ", [%4];}"
+#define WORDS : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3]) : "l"(from), "r"(mask), "r"(bit)
   unsigned words[4] = {};
   if constexpr (sizeof(Word) == 1) asm(LOAD_IF("u8", "%0") WORDS);
   if constexpr (sizeof(Word) == 2) asm(LOAD_IF("u16", "%0") WORDS);
@@ -59,6 +60,18 @@ template <class Word> __device__ inline Word loadGlobalIf(bool wanted, const voi
   Word word;
   memcpy(&word, words, sizeof word);
   return word;
+}
+
+template <class Word> __device__ inline void storeSharedIf(unsigned mask, unsigned bit, unsigned to, Word word) {
+#define STORE_IF(type, from) "{" IF_SET("%5", "%6") "st.shared." type " [%4], " from ";}"
+#define STORED ::"r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(to), "r"(mask), "r"(bit) : "memory"
+  unsigned words[4] = {};
+  memcpy(words, &word, sizeof word);
+  if constexpr (sizeof(Word) == 1) asm volatile(STORE_IF("u8", "%0") STORED);
+  if constexpr (sizeof(Word) == 2) asm volatile(STORE_IF("u16", "%0") STORED);
+  if constexpr (sizeof(Word) == 4) asm volatile(STORE_IF("b32", "%0") STORED);
+  if constexpr (sizeof(Word) == 8) asm volatile(STORE_IF("v2.b32", "{%0, %1}") STORED);
+  if constexpr (sizeof(Word) == 16) asm volatile(STORE_IF("v4.b32", "{%0, %1, %2, %3}") STORED);
 }
 
 // A predicate, where C++ would branch around each store and its address.

@@ -13,7 +13,7 @@ SHORT_PARAMETER_NUMBERS = 30  # with the pointer, 128 bytes
 
 
 def move_structs(
-    program: Program, moves: Mapping[int, Move], more: Mapping[int | None, Mapping[str, int]], row_axis: int = -2
+    program: Program, moves: Mapping[int, Move], more: Mapping[int | None, Mapping[str, int]]
 ) -> Iterator[str]:
     """Both mappings are by operand. `more` has the constants that only one family of kernels knows."""
     yield "#include <tensors.cuh>"
@@ -23,7 +23,7 @@ def move_structs(
         if move.is_output:
             types["Value"] = next(values)
         if move.window:
-            yield from _window_struct(types["Tensor"], move.window, row_axis)
+            yield from _window_struct(types["Tensor"], move.window)
         numbers = {
             "IsOutput": move.is_output,
             "ByTma": move.by_tma,
@@ -34,40 +34,60 @@ def move_structs(
             "IsMask": move.role == "mask",
             "HasWindow": bool(move.window),
             "IsBackwards": move.is_backwards,
+            "Spacing": move.spacing,
+            "Phase": move.vector - 1 if move.is_backwards else move.phase,
+            "Tests": move.tests,
             "UncutRows": move.uncut[0],
             "UncutColumns": move.uncut[1],
         }
         yield from struct(f"Move{operand}", move.name, types, {**numbers, **more.get(operand, {})})
 
 
-def _window_struct(name: str, pattern: Pattern, row_axis: int) -> Iterator[str]:
-    """It takes its numbers in the order of `numbers_of`. Only the address is signed, since it is unused outside."""
+def _window_struct(name: str, pattern: Pattern) -> Iterator[str]:
+    """It takes its numbers in the order of `numbers_of`. With a quotient, its terms may wrap round, and only their sum fits."""
     rank, places = len(pattern.address) - len(pattern.derived), count()
 
     def number() -> str:
         return f"numbers[{next(places)}]"
 
-    def form(literals: Literals, indices: str, kind: str) -> str:
-        text = f"{kind}({number() if pattern.numbers else 0})"
-        for index, literal in enumerate(literals):
-            variable = f"{kind}({f'{indices}[{index}]' if index < rank else f'derived{index - rank}'})"
-            if literal is None:
-                text += f" + {variable} * {number() if pattern.numbers else f'strides[{index}]'}"
-            elif literal:
-                text += f" {'+' if literal > 0 else '-'} {variable}"
-        return text
+    def factors(literals: Literals) -> list[str]:
+        """After its start."""
+        given = (
+            number() if pattern.numbers else f"strides[{n}]" for n, literal in enumerate(literals) if literal is None
+        )
+        return [next(given) if literal is None else str(literal) for literal in literals]
 
+    def form(start: str, factors: list[str], indices: str, kind: str) -> str:
+        variables = [
+            *(f"{indices}[{axis}]" for axis in range(rank)),
+            *(f"derived{n}" for n in range(len(pattern.derived))),
+        ]
+        terms = (
+            f" + {kind}({variable}) * {factor}"
+            for variable, factor in zip(variables, factors, strict=True)
+            if factor != "0"
+        )
+        return f"{kind}({start}){''.join(terms)}"
+
+    def test(literals: Literals) -> str:
+        return form(number(), factors(literals), "coarse", "Position")
+
+    divides = not all(is_ramp for _, is_ramp in pattern.derived)
     yield f"struct {name} : Strided {{"
+    yield f"  static constexpr bool kDivides = {int(divides)};"
     yield from [f"  Index numbers[{pattern.numbers}];"] * bool(pattern.numbers)
-    yield "  __device__ Index find(const Index* at, const Index* coarse, bool& isInside) const {"
+    yield "  __device__ Index find(const Index* at, const Index* coarse, bool& isInside, Index* states = nullptr) const {"
     for place, (literals, is_ramp) in enumerate(pattern.derived):
-        text = form(literals, "coarse", "Position")
-        text = f"ramp({text})" if is_ramp else f"quotient({text}, &{[number() for _ in range(3)][0]})"  # noqa: RUF015
-        yield f"    Position derived{place} = {text};"
-    tests = [(one, f"{form(one, 'coarse', 'Position')} < Position({number()})") for one in pattern.bounds]
-    tests.sort(key=lambda test: any(literal != 0 for literal in (test[0][row_axis % rank], *test[0][rank:])))
-    yield from (f"    isInside &= {text};" for _, text in tests)
-    yield from (f"    return {form(pattern.address, 'at', 'Index')};", "  }", "};")
+        text = (
+            f"ramp({test(literals)})" if is_ramp else f"quotient({test(literals)}, {number()}, {number()}, {number()})"
+        )
+        yield f"    Position derived{place} = noted({text}, states, {place});"
+    for place, literals in enumerate(pattern.bounds, len(pattern.derived)):
+        yield f"    isInside &= isWithin({test(literals)}, {number()}, states, {place});"
+    start, steps = number() if pattern.numbers else "0", factors(pattern.address)
+    yield from (f"    return {form(start, steps, 'at', 'Position' if divides else 'Index')};", "  }")
+    yield f"  __device__ Index step(int axis) const {{ Index all[] = {{{', '.join(steps[:rank])}}}; return all[axis]; }}"
+    yield "};"
 
 
 def tensor_declaration(operand: int, rank: int, move: Move | None = None) -> str:

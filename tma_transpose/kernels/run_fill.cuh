@@ -3,54 +3,87 @@
 #include <run_inputs.cuh>
 #include <sub_tiles.cuh>
 
-using Flags = bool[kWidth][kChunk];
+using Flags = bool[kChunk];
+
+__device__ inline unsigned lowBits(int count) { return kWidth == 32 && count == 32 ? ~0u : (1u << count) - 1; }
+
+__device__ inline unsigned rowsWithin(Index length) {
+  unsigned clamped = min(max(length, Index(0)), Index(kWidth * Fill::kRowStep));
+  return lowBits((clamped + Fill::kRowStep - 1) / Fill::kRowStep);
+}
 
 struct SubTile {
   const Tile& tile;
   unsigned first[kRank] = {};  // in the loaded tile
+  int taken = kWidth;          // of its rows, in this pass. No bound or quotient of a steady window changes in them.
 
   __device__ SubTile(const Tile& tile, unsigned number) : tile(tile) {
     FOR_RANGE(place, 0, Fill::kAxes) {
       int axis = Fill::axis(place);
-      first[axis] = number % Fill::count(axis) * (place ? 1 : kChunk);
+      unsigned index = number % Fill::count(axis) * (place ? 1 : kChunk);
+      first[axis] = index + (axis == Fill::kRowAxis) * (index / Fill::kRowStep) * (kWidth - 1) * Fill::kRowStep;
       number /= Fill::count(axis);
     }
   }
 
-  __device__ static constexpr int offset(int axis, int row, int column) {
+  __device__ static int offset(int axis, int row, int column) {
     return (axis == Fill::kRowAxis) * row * Fill::kRowStep + (axis == Fill::axis(0)) * column;
-  }
-
-  __device__ bool isInTile(int row, int column) const {
-    bool isInside = true;
-    FOR_RANGE(axis, 0, kRank) {
-      int room = Fill::extent(axis) - offset(axis, row, column);
-      if ((Fill::count(axis) - 1) * (axis == Fill::axis(0) ? kChunk : 1) >= room) isInside &= int(first[axis]) < room;
-    }
-    return isInside;
   }
 
   __device__ void locate(int row, int column, Index* at) const {
     FOR_RANGE(axis, 0, kRank) at[axis] = tile.first(axis) + Index(first[axis]) + offset(axis, row, column);
   }
 
-  __device__ bool isInTensor(int axis, int row, int column) const {
-    Index index = tile.first(axis) + Index(first[axis]);
-    int further = offset(axis, row, column - column % Fill::kUnit);
-    if (haloOf(axis)) return Position(index + further) < Position(tile.sizes[axis]);
-    return (Fill::extent(axis) == 1 && !further) || further < tile.sizes[axis] - index;
+  // From the first element's pointer, so that a row costs one instruction, and a column none.
+  template <class Type, class Tensor>
+  __device__ const Type* pointer(const Tensor& tensor, int row, int column, const Index* coarse, bool& isInside) const {
+    Index at[kRank];
+    locate(Tensor::kDivides * row, Tensor::kDivides * column, at);
+    const Type* corner = (const Type*)tensor.data + tensor.find(at, coarse, isInside);
+    if (Tensor::kDivides) return corner;
+    long long down = Fill::kRowStep * tensor.step(Fill::kRowAxis), across = tensor.step(Fill::axis(0));
+    return corner + row * down + column * across;
   }
 
-  // An operand that lacks the axis of the columns, or that of the rows, loads once for all of them.
-  __device__ bool hasColumn(int column, bool hasAxis) const {
+  __device__ static int firstAlike(int row, int uncut) { return uncut > 1 ? 0 : row; }
+
+  // Those that it takes now, and that the tensor has. An operand that lacks an axis loads once for all of it.
+  __device__ RowBits wantedRows(int row, int column, bool hasRows, bool hasColumns) const {
+    Index at[kRank];
+    locate(0, column - column % Fill::kUnit, at);
     bool exists = true;
-    FOR_RANGE(axis, 0, kRank)
-      if (axis != Fill::kRowAxis && (hasAxis || axis != Fill::axis(0))) exists &= isInTensor(axis, 0, column);
-    return exists;
+    FOR_RANGE(axis, 0, kRank) {
+      if (axis != Fill::kRowAxis && (axis == Fill::axis(0) ? hasColumns : Fill::extent(axis) > 1))
+        exists &= Position(at[axis]) < Position(tile.sizes[axis]);
+    }
+    if (!hasRows) return {exists, 1};
+    unsigned rows = lowBits(taken) & rowsWithin(tile.sizes[Fill::kRowAxis] - at[Fill::kRowAxis]);
+    if (haloOf(Fill::kRowAxis)) rows &= ~rowsWithin(-at[Fill::kRowAxis]);
+    return {exists ? rows : 0, 1u << row};
   }
 
-  __device__ bool hasRow(int row, int column, bool hasAxis) const {
-    return !hasAxis || isInTensor(Fill::kRowAxis, row, column);
+  // Those that it takes now, and that the tile has.
+  __device__ unsigned storedRows(int column) const {
+    unsigned rows = lowBits(taken);
+    FOR_RANGE(axis, 0, kRank) {
+      int room = Fill::extent(axis) - offset(axis, 0, column);
+      if (Fill::lastFirst(axis) + offset(axis, kWidth - 1, 0) < room) continue;
+      rows &= axis == Fill::kRowAxis ? rowsWithin(room - int(first[axis])) : int(first[axis]) < room ? ~0u : 0;
+    }
+    return rows;
+  }
+
+  template <class Move> __device__ bool isAlikeUpTo(int row, const typename Move::Tensor& tensor) const {
+    bool isAlike = true, isInside = true;
+    FOR_RANGE(group, 0, kChunk / Move::kUncutColumns) {
+      Index at[2][kRank], states[2][Move::kTests];
+      FOR_RANGE(side, 0, 2) {
+        locate(side * row, group * Move::kUncutColumns, at[side]);
+        tensor.find(at[side], at[side], isInside, states[side]);
+      }
+      FOR_RANGE(test, 0, Move::kTests) isAlike &= states[0][test] == states[1][test];
+    }
+    return isAlike;
   }
 };
 
@@ -78,10 +111,11 @@ template <class Load, class Value, int kVector> struct Filled {
 
   __device__ void store(const SubTile& sub, const Flags& isWanted) const {
     FOR_RANGE(row, 0, kWidth) FOR_RANGE(access, 0, kChunk / kVector) {
-      int column = access * kVector, offset = input.cornerOffset();
-      FOR_RANGE(axis, 0, kRank) offset += input.sharedOffset(axis, sub.first[axis] + sub.offset(axis, row, column));
+      int column = access * kVector;
+      unsigned address = sharedAddress(sub.tile.shared) + input.cornerOffset();
+      FOR_RANGE(axis, 0, kRank) address += input.sharedOffset(axis, sub.first[axis] + sub.offset(axis, row, column));
       auto word = Vector<typename Load::Type, kVector>::packing(values[row] + column).word();
-      if (isWanted[row][column] && sub.isInTile(row, column)) storeShared(sub.tile.shared + offset, word);
+      storeSharedIf(isWanted[column] ? sub.storedRows(column) : 0, 1u << row, address, word);
     }
   }
 
@@ -96,9 +130,10 @@ template <class Move> struct Amax {
   __device__ float& at(int row, int column) { return sizes[row][column]; }
 
   __device__ void store(const SubTile& sub, const Flags& isWanted) {
-    FOR_RANGE(row, 0, kWidth) FOR_RANGE(column, 0, kChunk)
-      if (sub.hasColumn(column, true) & sub.hasRow(row, column, true) & isWanted[row][column])
-        largest = maxOrNan(largest, sizes[row][column]);
+    FOR_RANGE(row, 0, kWidth) FOR_RANGE(column, 0, kChunk) {
+      auto [rows, bit] = sub.wantedRows(row, column, true, true);
+      if ((isWanted[column] ? rows : 0) & bit) largest = maxOrNan(largest, sizes[row][column]);
+    }
   }
 
   __device__ void finish(const Tile& tile) const {
@@ -107,30 +142,45 @@ template <class Move> struct Amax {
   }
 };
 
-// `parts` offers each part in turn, until none of the sub-tile is left.
+// `parts` offers each part in turn, until each column has had one.
 template <class Parts, class... Results>
-__device__ __forceinline__ void fillTile(const Tile& tile, const Parts& parts, Results... results) {
+__device__ __forceinline__ void fillRows(const SubTile& sub, const Parts& parts, Results&... results) {
+  Flags isDone = {};
+  auto take = [&](auto holds, const auto& program, auto&&... operands) {
+    Flags isWanted;
+    bool isAnyWanted = false, isAllDone = true;
+    FOR_RANGE(column, 0, kChunk) {
+      isAnyWanted |= isWanted[column] = !isDone[column] & holds(sub, 0, column);
+      isAllDone &= isDone[column] |= isWanted[column];
+    }
+    if (isAnyWanted) {
+      (operands.load(sub), ...);
+      FOR_RANGE(row, 0, kWidth) FOR_RANGE(column, 0, kChunk) program.apply(operands.at(row, column)...);
+      (operands.store(sub, isWanted), ...);
+    }
+    return isAllDone;
+  };
+  parts(take, results...);
+}
+
+// Most sub-tiles are alike in all their rows. The others are taken in several passes.
+template <class Alike, class Parts, class... Results>
+__device__ __forceinline__ void fillTile(const Tile& tile, const Alike& isAlike, const Parts& parts, Results... results) {
 #pragma unroll 1
   for (unsigned step = 0; step < (Fill::kSubTiles + kThreads - 1) / kThreads; ++step) {
     unsigned number = step * kThreads + threadIdx.x;
     if (Fill::kSubTiles % kThreads && number >= Fill::kSubTiles) break;
-    const SubTile sub(tile, number);
-    Flags isDone = {};
-    auto take = [&](auto holds, const auto& program, auto&&... operands) {
-      Flags isWanted;
-      bool isAnyWanted = false, isAllDone = true;
-      FOR_RANGE(row, 0, kWidth) FOR_RANGE(column, 0, kChunk) {
-        isAnyWanted |= isWanted[row][column] = !isDone[row][column] & holds(sub, row, column);
-        isAllDone &= isDone[row][column] |= isWanted[row][column];
+    SubTile sub(tile, number);
+#pragma unroll 1
+    for (int left = kWidth; left > 0; left -= sub.taken) {
+      sub.taken = left;
+      if (!isAlike(sub, left - 1)) {
+#pragma unroll 1
+        for (sub.taken = 1; isAlike(sub, sub.taken);) ++sub.taken;
       }
-      if (isAnyWanted) {
-        (operands.load(sub), ...);
-        FOR_RANGE(row, 0, kWidth) FOR_RANGE(column, 0, kChunk) program.apply(operands.at(row, column)...);
-        (operands.store(sub, isWanted), ...);
-      }
-      return isAllDone;
-    };
-    parts(take, results...);
+      fillRows(sub, parts, results...);
+      sub.first[Fill::kRowAxis] += sub.taken * Fill::kRowStep;
+    }
   }
   (results.finish(tile), ...);
 }

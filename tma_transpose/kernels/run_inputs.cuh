@@ -57,7 +57,7 @@ template <class Load> struct Input {
       unsigned elements = 0;
       FOR_RANGE(place, 0, Load::kAxes) {
         int axis = Load::axis(Load::kAxes - 1 - place);
-        elements = elements * tile.sizes[axis] + tile.first(axis);
+        elements = (axis == Load::kPaddedAxis ? 0 : elements * tile.sizes[axis]) + tile.first(axis);
       }
       corner = reinterpret_cast<const Type*>(elements * sizeof(Type) % 16);
     } else {

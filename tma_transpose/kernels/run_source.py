@@ -74,13 +74,15 @@ def run_source(kernel: RunKernel) -> Source:
 def _fill_structs(fill: Fill, offsets: Offsets) -> Iterator[str]:
     yield from part_structs(fill.parts, fill.program)
     amaxes = ((operand, move.name) for operand, move in fill.moves if move.is_amax)
-    yield from move_structs(
-        fill.program, dict(fill.moves), {n: {"SharedOffset": offsets[name]} for n, name in amaxes}, fill.row_axis
-    )
+    yield from move_structs(fill.program, dict(fill.moves), {n: {"SharedOffset": offsets[name]} for n, name in amaxes})
     numbers = {"Axes": len(fill.order), "SubTiles": fill.sub_tiles, "Unit": fill.unit}
     numbers |= {"RowAxis": fill.row_axis, "RowStep": fill.row_step}
     yield from struct(
-        "Fill", "its sub-tiles", {}, numbers, {"axis": fill.order, "count": fill.counts, "extent": fill.extents}
+        "Fill",
+        "its sub-tiles",
+        {},
+        numbers,
+        {"axis": fill.order, "count": fill.counts, "extent": fill.extents, "lastFirst": fill.last_firsts},
     )
     yield "#include <run_fill.cuh>"
 
@@ -89,7 +91,8 @@ def _fill_call(fill: Fill, first: int) -> str:
     pairs = enumerate(zip(held_types(fill.program), fill.vectors, strict=False), first)
     results = [f"Filled<Load{n}, {value}, {vector}>{{input{n}}}" for n, (value, vector) in pairs]
     results += (f"Amax<Move{n}>{{tensor{n}}}" for n, move in fill.moves if move.is_amax)
-    return f"fillTile(tile, parts, {', '.join(results)});"
+    tests = " & ".join(f"sub.isAlikeUpTo<Move{n}>(row, tensor{n})" for n in fill.steady) or "true"
+    return f"fillTile(tile, [&](const SubTile& sub, int row) {{ return {tests}; }}, parts, {', '.join(results)});"
 
 
 def _loads(kernel: RunKernel, offsets: Offsets) -> Iterator[str]:
@@ -106,6 +109,7 @@ def _loads(kernel: RunKernel, offsets: Offsets) -> Iterator[str]:
             "RaggedEnd": load.ragged_end,
             "IsRepeated": load.is_repeated,
             "IsFilled": load.is_filled,
+            "PaddedAxis": load.padded_axis,
             "SharedOffset": offsets.get(place, 0),
         }
         lists = {"axis": load.order or (0,), "extent": load.extents, "stride": load.shared_strides}

@@ -1,23 +1,24 @@
 // What all kernels do with a thread's sub-tile, of kWidth rows by kChunk columns: load it, and find its maximum.
 #pragma once
 
+struct RowBits { unsigned rows, bit; };  // the rows to load, and the one that is meant
+
 // An operand's sub-tile is a few lines that run along its own innermost axis.
 template <class Move> struct Lines {
-  using Access = Vector<typename Move::Type, Move::kVector>;
+  using Access = Vector<typename Move::Type, Move::kVector * Move::kSpacing>;
   using Word = typename Access::Word;
   static constexpr bool kCrossing = Move::kIsCrossing;
   static constexpr int kRows = Move::kHasSwizzledAxis ? kWidth : 1, kColumns = Move::kHasFreeAxis ? kChunk : 1;
   static constexpr int kLines = kCrossing ? kColumns : kRows, kLength = kCrossing ? kRows : kColumns;
   static constexpr int kAccesses = kLength / Move::kVector;
 
-  // `place` gives the indices of an element of the sub-tile. Equal arguments let the compiler share the window's work.
+  // `place` gives the indices of the sub-tile's elements. Equal arguments let the compiler share a window's work.
   template <class Place>
-  __device__ static Index find(const typename Move::Tensor& tensor, const Place& place, int row, int column,
-                               bool& isInside) {
-    Index at[kRank], coarse[kRank];
-    place.locate(row, column, at);
-    place.locate(row - row % Move::kUncutRows, column - column % Move::kUncutColumns, coarse);
-    return tensor.find(at, coarse, isInside);
+  __device__ static auto find(const typename Move::Tensor& tensor, const Place& place, int row, int column,
+                              bool& isInside) {
+    Index coarse[kRank];
+    place.locate(place.firstAlike(row, Move::kUncutRows), column - column % Move::kUncutColumns, coarse);
+    return place.template pointer<typename Move::Type>(tensor, row, column, coarse, isInside);
   }
 
   template <class Place>
@@ -31,18 +32,17 @@ template <class Move> struct Lines {
   template <class Place>
   __device__ static Access load(const typename Move::Tensor& tensor, const Place& place, int line, int along) {
     int row = kCrossing ? along : line, column = kCrossing ? line : along;
-    if constexpr (Move::kIsMask) return {holds(tensor, place, row, column)};
-    // The compiler keeps the order of these tests, so what all rows share comes first.
-    bool isInside = place.hasColumn(column, Move::kHasFreeAxis);
-    Index position = find(tensor, place, row, column, isInside) - Move::kIsBackwards * (Move::kVector - 1);
-    isInside &= place.hasRow(row, column, Move::kHasSwizzledAxis);
-    return Access::of(loadGlobalIf<Word>(isInside, (typename Move::Type*)tensor.data + position));
+    bool isInside = true;
+    auto* from = find(tensor, place, row, column, isInside) - Move::kPhase;
+    if constexpr (Move::kIsMask) return {isInside};
+    auto [rows, bit] = place.wantedRows(row, column, Move::kHasSwizzledAxis, Move::kHasFreeAxis);
+    return Access::of(loadGlobalIf<Word>(isInside ? rows : 0, bit, from));
   }
 
   __device__ static auto at(const Access (&held)[kLines][kAccesses], int row, int column) {
     int line = (kCrossing ? column : row) % kLines, along = (kCrossing ? row : column) % kLength;
-    if (Move::kIsBackwards) along ^= Move::kVector - 1;
-    return held[line][along / Move::kVector][Move::kIsMask ? 0 : along % Move::kVector];
+    int step = Move::kIsBackwards ? -1 : Move::kSpacing;
+    return held[line][along / Move::kVector][Move::kPhase + along % Move::kVector * step];
   }
 };
 

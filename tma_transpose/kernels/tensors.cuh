@@ -6,10 +6,22 @@ struct Strided {
   Index sizes[kRank], strides[kRank];
 };
 
-// `by` has the divisor, and then the factor and the shift that stand for it with 32-bit indices.
-__device__ inline Position quotient(Position dividend, const Index* by) {
-  if constexpr (sizeof(Index) == 4) return __umulhi(dividend, by[1]) >> by[2];
-  else return dividend / by[0];
+// With 32-bit indices, a product and a shift divide.
+__device__ inline Position quotient(Position dividend, Index divisor, Index inverse, Index shift) {
+  if constexpr (sizeof(Index) == 4) return __umulhi(dividend, inverse) >> shift;
+  else return dividend / divisor;
 }
 
 __device__ inline Position ramp(Position value) { return max(Index(value), Index(0)); }
+
+// A window is alike at two places, and between them, if it has the same `states` at both.
+__device__ inline Position noted(Position derived, Index* states, int place) {
+  if (states) states[place] = derived;
+  return derived;
+}
+
+__device__ inline bool isWithin(Position value, Index size, Index* states, int place) {
+  constexpr int sign = 8 * sizeof(Index) - 1;
+  noted((Index(value) >> sign) + (Index(value - size) >> sign), states, place);
+  return value < Position(size);
+}

@@ -63,13 +63,9 @@ def plan_blocks(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
 
 
 def block_parts(problem: Problem, moves: tuple[Move | None, ...]) -> tuple[Part, ...]:
-    """By the masks that no sub-tile crosses."""
+    """By the masks that cut no row of a sub-tile."""
     masks = {place: move for place, move in enumerate(moves) if move and move.role == "mask"}
-    known = (
-        place
-        for place, move in masks.items()
-        if (move.uncut[0] == SUB or not move.has_swizzled_axis) and (move.uncut[1] == SUB or not move.has_free_axis)
-    )
+    known = (place for place, move in masks.items() if move.uncut[1] == SUB)
     return parts_of(problem.program, frozenset(masks), frozenset(known))
 
 

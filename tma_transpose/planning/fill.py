@@ -6,6 +6,7 @@ Threads load them in their own order, compute, and write the values to shared me
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ from tma_transpose.ir.parts import Part
 from tma_transpose.ir.problem import Program
 from tma_transpose.planning.gpu import WARP
 from tma_transpose.planning.moves import Move
+
+Indices = TypeVar("Indices", int, NDArray[np.int64])
 
 
 @dataclass(frozen=True)
@@ -31,30 +34,36 @@ class Fill:
     unit: int  # it divides the chunk, and so many neighbours lie inside the tensor together or not at all
     row_axis: int
     rows: int
-
-    @property
-    def row_step(self) -> int:
-        spacing = self.chunk if self.row_axis == self.order[0] else 1
-        return round_up(ceil_div(self.extents[self.row_axis], self.rows), spacing)
+    row_step: int  # the least that leaves a warp its neighbours
+    steady: tuple[int, ...]  # windows that change along the rows so seldom that a thread looks for the change
 
     @property
     def counts(self) -> tuple[int, ...]:
         """Of sub-tiles, along each axis of the problem."""
-        lengths = (self.row_step if axis == self.row_axis else extent for axis, extent in enumerate(self.extents))
+        groups = ceil_div(self.extents[self.row_axis], self.rows * self.row_step)
+        lengths = (groups * self.row_step if axis == self.row_axis else n for axis, n in enumerate(self.extents))
         return tuple(ceil_div(n, self.chunk) if axis == self.order[0] else n for axis, n in enumerate(lengths))
 
     @property
     def sub_tiles(self) -> int:
         return prod(self.counts)
 
+    def first_index(self, axis: int, place: Indices) -> Indices:
+        """Of the sub-tile at that place along the axis."""
+        index = place * (self.chunk if axis == self.order[0] else 1)
+        return index + index // self.row_step * (self.rows - 1) * self.row_step * (axis == self.row_axis)
+
+    @property
+    def last_firsts(self) -> tuple[int, ...]:
+        return tuple(self.first_index(axis, count - 1) for axis, count in enumerate(self.counts))
+
     def stored_indices(self, vector: int) -> Iterator[NDArray[np.int64]]:
         """Along each axis, by [row, access, sub-tile]. Past the extents where a lane is idle."""
-        row, column, rest = np.ix_(
-            range(self.rows), range(0, self.chunk, vector), range(round_up(self.sub_tiles, WARP))
-        )
+        numbers = range(round_up(self.sub_tiles, WARP))
+        row, column, rest = np.ix_(range(self.rows), range(0, self.chunk, vector), numbers)
         indices = {}
         for axis in self.order:
-            rest, indices[axis] = np.divmod(rest, self.counts[axis])
-        indices[self.order[0]] = indices[self.order[0]] * self.chunk + column + rest * self.extents[self.order[0]]
-        indices[self.row_axis] = indices[self.row_axis] + row * self.row_step
+            rest, place = np.divmod(rest, self.counts[axis])
+            indices[axis] = self.first_index(axis, place) + row * self.row_step * (axis == self.row_axis)
+        indices[self.order[0]] = indices[self.order[0]] + column + rest * self.extents[self.order[0]]
         return (indices.get(axis, 0 * rest) for axis in range(len(self.extents)))

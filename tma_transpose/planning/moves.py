@@ -65,6 +65,8 @@ class Move:
     window: Pattern | None = None
     is_backwards: bool = False  # an access has its elements in reverse
     uncut: tuple[int, int] = (1, 1)  # so many rows and columns of a sub-tile share the window's bounds and quotients
+    spacing: int = 1  # a stepped slice's access spans so many elements for each of its own
+    phase: int = 0  # and its first is this one of them
 
     @classmethod
     def of(
@@ -78,13 +80,21 @@ class Move:
     ) -> "Move":
         """A sub-tile's rows and columns lie along those axes, in aligned groups of so many neighbours."""
         along = axes[not is_crossing]
-        wanted = gcd(neighbours[not is_crossing], problem.sizes[along]) if operand.strides[along] else 1
+        wanted = (
+            gcd(neighbours[not is_crossing], problem.sizes[along])
+            if operand.strides[along] and operand.role != "mask"
+            else 1
+        )
         vector = problem.vector_of(operand, along, wanted)
         has_rows, has_columns = (operand.strides[axis] != 0 for axis in axes)
         way = operand.is_output, by_tma, is_crossing, abs(vector), has_rows, has_columns, operand.role
         if (window := operand.window) is None:
             return cls(operand.name, operand.dtype, *way)
-        rows, columns = map(window.uncut_length, axes, neighbours)
+        # All or nothing, or lengths that change would each take a kernel. A bound along the rows costs little.
+        rows, columns = (
+            n if window.uncut_length(axis, n) == n else 1 for axis, n in zip(axes, neighbours, strict=True)
+        )
+        rows = rows if window.derived else 1
         return cls(operand.name, operand.dtype, *way, Pattern.of(operand), vector < 0, (rows, columns))
 
     @property
@@ -105,5 +115,5 @@ class Move:
         counts = {"bounds": self.window.bounds, "derived indices": self.window.derived} if self.window else {}
         through = "".join(f", {name}: {len(found)}" for name, found in counts.items() if found)
         if self.role == "mask":
-            return f"one test for each {self.vector} elements{through}"
-        return f"plain {self.vector * self.itemsize}-byte {'stores' if self.is_output else 'loads'}{through}"
+            return f"no access{through}"
+        return f"plain {self.vector * self.spacing * self.itemsize}-byte {'stores' if self.is_output else 'loads'}{through}"

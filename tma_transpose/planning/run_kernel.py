@@ -41,6 +41,7 @@ class Load:
     # Many blocks read it at once, as a bias. Unless it passes L1 they queue at its lines, down to 20% of copy speed.
     is_repeated: bool = False
     is_filled: bool = False  # by the threads, and not by a copy
+    padded_axis: int = -1  # of a filled one: its size counts as the next multiple of 16
 
     @property
     def itemsize(self) -> int:

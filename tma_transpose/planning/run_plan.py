@@ -13,7 +13,7 @@ from tma_transpose.planning.gpu import MAX_GRID, MAX_THREADS_PER_BLOCK, SECTOR_B
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_kernel import Load, RunKernel, Store
-from tma_transpose.planning.sides import along_output, tma_obstacle
+from tma_transpose.planning.sides import along_output, repeats_first, tma_obstacle
 
 MAX_FILL_THREADS = 512  # each may then have 128 registers
 MAX_STORES_PER_THREAD = 8
@@ -54,24 +54,35 @@ def tile_extents(problem: Problem, output_run: int, input_run: int) -> tuple[int
     return tuple(extents)
 
 
+def with_free_rows(problem: Problem, tile: tuple[int, ...], rows: int) -> tuple[int, ...]:
+    """At least that many along an outer axis that no window tests, for a fill's threads to take their rows from."""
+    if rows == 1:
+        return tile
+    windows = [operand.window for operand in problem.inputs if operand.window]
+    outer = (axis for axis in problem.outputs[0].axes_inside_out if tile[axis] == 1 and problem.sizes[axis] >= rows)
+    free = next((axis for axis in outer if not any(window.tests_along(axis) for window in windows)), None)
+    return tuple(rows if axis == free else extent for axis, extent in enumerate(tile))
+
+
 def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     if obstacle := runs_obstacle(problem):
         raise InvalidParams(f"method='runs' does not apply: {obstacle}. Leave `method` to the heuristic.")
     given, rest = params.given(), gathered(problem)
     source, target = leaders(rest)
     tile = tile_extents(rest, given["tile_size1"], given["tile_size2"])
+    tile = with_free_rows(problem, tile, params.sub_tile_width or 1)
     kernel = lay_out(rest, tile, SECTOR_BYTES if params.whole_sectors else VECTOR_BYTES)
     halo = kernel.halo
     tiles = [ceil_div(size + extra, extent) for size, extra, extent in zip(problem.sizes, halo, tile, strict=True)]
     if prod(tiles) > MAX_GRID[0]:
         raise Unsupported(f"it takes {prod(tiles)} tiles, and a grid holds {MAX_GRID[0]}")
     leader = target if params.tile_order == "output" else source
-    order = tuple(axis for axis in _all_axes(leader) if tiles[axis] > 1) or (0,)
+    order = tuple(axis for axis in repeats_first(problem, gpu, _all_axes(leader)) if tiles[axis] > 1) or (0,)
     x, y, *outer = *(tiles[axis] for axis in order), 1
     is_flat = y > MAX_GRID[1] or prod(outer) > MAX_GRID[2]
     threads = round_up(ceil_div(kernel.most_vectors, given["chunks_per_thread"]), WARP)
     if needs_fill(problem):
-        fill = plan_fill(problem, tile, halo, given["elements_per_chunk"], given["chunks_per_thread"])
+        fill = plan_fill(problem, rest, kernel, given["elements_per_chunk"], given["chunks_per_thread"])
         kernel, threads = (
             replace(kernel, fill=fill, wide_indices=problem.needs_wide_indices),
             _fill_threads(fill, kernel),
@@ -199,7 +210,13 @@ def _load(
     vectors = ceil_div(rows * strides[order[rank - 1]] + (0 if is_aligned else VECTOR_BYTES - itemsize), VECTOR_BYTES)
     layout = order, extents, tuple(strides), rank, rows, vectors, skew_axis, period
     if operand.role == "filled":
-        return Load(operand.name, operand.dtype, *layout, is_filled=True)
+        return Load(
+            operand.name,
+            operand.dtype,
+            *layout,
+            is_filled=True,
+            padded_axis=-1 if problem.changing_axis is None else problem.changing_axis,
+        )
     is_ragged = gcd(operand.alignment, problem.span_of(operand) * itemsize) < VECTOR_BYTES
     # The L2 serves a single sector to any number of blocks in time.
     is_repeated = (

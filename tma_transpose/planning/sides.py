@@ -1,5 +1,6 @@
 """Which two axes a transpose tiles, and which operands lie along each."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tma_transpose.errors import InvalidParams
@@ -57,6 +58,14 @@ def arranged(problem: Problem, params: TransposeParams) -> Problem:
 def along_output(problem: Problem) -> Problem:
     """Arranged with the first output's innermost axis as the free one, whatever the method will be."""
     return arranged(problem, TransposeParams(method="registers"))
+
+
+def repeats_first(problem: Problem, gpu: Gpu, axes: Sequence[int]) -> list[int]:
+    """An order for the blocks. Those that read the same part of a large input run together, while L2 has it."""
+    largest = max(problem.inputs, key=problem.bytes_of, default=problem.outputs[0])
+    steps = largest.window.usual_steps() if largest.window else largest.strides
+    is_large = problem.bytes_of(largest) > gpu.l2_bytes // 4
+    return sorted(axes, key=lambda axis: not (is_large and steps[axis] == 0))
 
 
 def is_crossing(operand: Operand) -> bool:

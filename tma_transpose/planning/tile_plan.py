@@ -16,6 +16,7 @@ from tma_transpose.planning.sides import (
     is_crossing,
     map_axes,
     moves_by_tma,
+    repeats_first,
     tma_obstacle,
     transposing_operands,
 )
@@ -39,7 +40,7 @@ def plan_tiles(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     if params.interleave_rows and chunk > 1:
         params = replace(params, interleave_rows=interleaved)
     tiles = [*problem.sizes[:-2], *map(ceil_div, problem.sizes[-2:], (given["tile_size2"], given["tile_size1"]))]
-    grid_axes = _grid_axes(problem, params, tiles)
+    grid_axes = _grid_axes(problem, params, gpu, tiles)
     kernel = TileKernel(
         program=problem.program,
         moves=moves,
@@ -168,12 +169,12 @@ def _check_boxes(kernel: TileKernel) -> None:
             raise InvalidParams(f"tile_size1={kernel.tile_free} must be a multiple of the swizzle's 8 rows.")
 
 
-def _grid_axes(problem: Problem, params: TransposeParams, tiles: list[int]) -> tuple[tuple[int, ...], ...]:
+def _grid_axes(problem: Problem, params: TransposeParams, gpu: Gpu, tiles: list[int]) -> tuple[tuple[int, ...], ...]:
     """One axis each for x and y spares every thread a division."""
     side = problem.outputs if params.tile_order == "output" else problem.inputs
     tiled = [operand for operand in side if operand.is_tiled] or problem.outputs
     leader = max(tiled, key=is_crossing)
-    first, second, *rest = leader.axes_inside_out
+    first, second, *rest = repeats_first(problem, gpu, leader.axes_inside_out)
     for axes in (((first,), (second,), tuple(rest[::-1])), ((*rest[::-1], second, first), (), ())):
         if all(prod(tiles[a] for a in group) <= limit for group, limit in zip(axes, MAX_GRID, strict=True)):
             return axes

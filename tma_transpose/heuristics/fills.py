@@ -1,0 +1,122 @@
+"""The sub-tiles that a fill's threads may take, and the work that each plan gives them."""
+
+from math import prod
+
+from tma_transpose.heuristics.pace import instructions_of
+from tma_transpose.ir.integers import ceil_div, floor_power_of_two, round_up
+from tma_transpose.ir.parts import Part, parts_of
+from tma_transpose.ir.problem import Problem
+from tma_transpose.ir.symbols import gcd
+from tma_transpose.planning.fill import Fill
+from tma_transpose.planning.fill_plan import division_of, fill_leader, fill_move, masks_of
+from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP
+from tma_transpose.planning.moves import Move
+from tma_transpose.planning.params import TransposeParams
+
+# What a thread loads at once. More takes registers, so that fewer blocks are resident: up to 10 points on an H200.
+USUAL_REGISTERS, MOST_REGISTERS, MOST_ELEMENTS = 16, 64, 64
+LEAST_ELEMENTS, LEAST_BYTES = 16, 64  # with less of both, a thread's start outweighs its work
+ELEMENT_CHUNK = 4  # neighbours that share their row's tests and address, though each is loaded alone
+# Instructions, roughly: to find a sub-tile, a window, and each of its tests; for a row's address; and for an access.
+START, WINDOW, TEST, ROW, ACCESS = 50, 8, 3, 1.5, 2
+
+
+def sub_tiles(problem: Problem, params: TransposeParams) -> list[tuple[int, int]]:
+    """Each as its chunk and its rows."""
+    leader, masks = fill_leader(problem), masks_of(problem)
+    axis, parts = leader.axes_inside_out[0], parts_of(division_of(problem).filling, masks, masks)
+
+    def moves(chunk: int) -> list[list[Move]]:
+        unit = gcd(chunk, problem.sizes[axis])
+        loads = ([problem.operands[n] for n in part.program.loads if n not in masks] for part in parts)
+        return [[fill_move(problem, operand, (axis, axis), unit) for operand in own] for own in loads]
+
+    def rows(chunk: int) -> int:
+        loaded = max(max(sum(_registers(move, chunk) for move in own) for own in moves(chunk)), 1)
+        usual = USUAL_REGISTERS * (1 if chunk <= widest else 2) // loaded
+        least = min(LEAST_ELEMENTS, LEAST_BYTES // leader.itemsize) // chunk
+        return floor_power_of_two(max(min(max(usual, least), MOST_REGISTERS // loaded, MOST_ELEMENTS // chunk), 1))
+
+    most = gcd(max(VECTOR_BYTES // leader.itemsize, 1), problem.sizes[axis])
+    widest = fill_move(problem, leader, (axis, axis), most).vector
+    chunks = [widest, *[ELEMENT_CHUNK] * (widest < ELEMENT_CHUNK)]
+    if axis == problem.changing_axis and widest * leader.itemsize < VECTOR_BYTES:
+        chunks = [widest := 1]  # serves every length
+    chunks = [params.elements_per_chunk] if params.elements_per_chunk else chunks
+    return [(chunk, params.chunks_per_thread or rows(chunk)) for chunk in chunks]
+
+
+def _registers(move: Move, chunk: int) -> int:
+    accesses = chunk // move.vector if move.has_free_axis else 1
+    return accesses * ceil_div(move.vector * move.spacing * move.itemsize, 4)
+
+
+def fill_instructions(problem: Problem, fill: Fill) -> float:
+    """Of one block, for each lane."""
+    moves = dict(fill.moves)
+
+    def of_load(place: int) -> float:
+        move = moves[place]
+        rows, columns = fill.rows if move.has_swizzled_axis else 1, fill.chunk if move.has_free_axis else 1
+        window = problem.operands[place].window
+        tests = 0
+        if window:
+            by_column = columns // move.uncut[1] if window.tests_along(fill.order[0]) else 1
+            by_row = rows if window.tests_along(fill.row_axis) and move.uncut[0] == 1 else 1
+            tests = move.tests * by_column * by_row
+        return WINDOW + TEST * tests + (rows * (ROW + ACCESS * columns / move.vector) if move.role != "mask" else 0)
+
+    def of_part(part: Part) -> float:
+        stores = sum(1 / vector + (vector > 1) / 2 for vector in fill.vectors)
+        elements = fill.rows * fill.chunk * (instructions_of(part.program) + stores)
+        return sum(map(of_load, part.program.loads)) + elements
+
+    searches = sum(2 * TEST * moves[place].tests for place in fill.steady) + TEST * len(fill.parts)
+    one_pass = searches + sum(map(of_part, fill.parts)) / len(fill.parts)
+    return round_up(fill.sub_tiles, WARP) * (START + _passes(problem, fill) * one_pass)
+
+
+def fill_wavefronts(problem: Problem, fill: Fill) -> float:
+    """Of one block's loads, through the L1 that shared memory is part of. Each cache line of a request takes one."""
+    moves, spans = dict(fill.moves), _warp_spans(fill)
+
+    def of_load(place: int) -> float:
+        move, operand = moves[place], problem.operands[place]
+        lines, row_bytes = 1.0, float(move.itemsize)
+        for axis in operand.axes_inside_out:
+            lanes, pitch = spans.get(axis, 1), operand.strides[axis] * move.itemsize
+            if pitch <= max(row_bytes, LINE_BYTES / 4):
+                row_bytes += (lanes * (fill.chunk if axis == fill.order[0] else 1) - 1) * pitch
+            else:
+                lines *= lanes
+        accesses = (fill.rows if move.has_swizzled_axis else 1) * (
+            fill.chunk // move.vector if move.has_free_axis else 1
+        )
+        return accesses * min(lines * (1 + row_bytes / LINE_BYTES), WARP) * (move.role != "mask")
+
+    one_pass = sum(of_load(place) for part in fill.parts for place in part.program.loads) / len(fill.parts)
+    return ceil_div(fill.sub_tiles, WARP) * one_pass
+
+
+def _warp_spans(fill: Fill) -> dict[int, float]:
+    """A warp's lanes along each axis."""
+    inside = (prod(fill.counts[axis] for axis in fill.order[:place]) for place in range(len(fill.order)))
+    pairs = zip(fill.order, inside, strict=True)
+    return {axis: min(max(WARP / lanes, 1), fill.counts[axis]) for axis, lanes in pairs}
+
+
+def _passes(problem: Problem, fill: Fill) -> float:
+    """A warp takes one for each part that its lanes meet, and for each change along its rows."""
+    spans = _warp_spans(fill)
+    spans[fill.order[0]] *= fill.chunk
+    spans[fill.row_axis] *= fill.rows
+
+    def changes(place: int, axes: tuple[int, ...]) -> float:
+        window, sizes = problem.operands[place].window, problem.sizes
+        assert window is not None
+        return sum(window.changes_along(axis, sizes[axis]) * (spans[axis] - 1) / sizes[axis] for axis in axes)
+
+    masks = {mask for part in fill.parts for mask in part.masks}
+    others = (changes(place, (fill.row_axis,)) for place in fill.steady)
+    of_parts = min(sum(changes(mask, fill.order) for mask in masks), len(fill.parts) - 1)
+    return 1 + max(of_parts, *others, 0)
