@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import tma_transpose as tt
 from tma_transpose.perf.drawn_jobs import draw_job, job_of
-from tma_transpose.planning.fill_plan import needs_fill
+from tma_transpose.planning.division import needs_fill
 
 RUNS = tt.TransposeParams(method="runs")
 GPU_JOBS = int(os.environ.get("TMA_TRANSPOSE_TEST_JOBS", "400"))
@@ -109,7 +109,6 @@ BEFORE_QUANTIZE = {
     "a stack": (lambda x, y: torch.stack([x, y, -x, x * y]), 4),
     "a join of columns": (swiglu_gradient, 2),
     "a join of rows": (lambda x, y: torch.cat([x[:48], y[:16] * 2, x[3:8]]), 3),
-    "a join that cuts sub-tiles": (lambda x, y: torch.cat([x[:, :50], y[:, 3:]], 1), 0),
     "heads": (lambda x, y: torch.cat([rope_by_halves(x.view(-1, 9, 16)).flatten(1), y], 1), 3),
 }
 
@@ -121,6 +120,47 @@ def test_quantize_loads_only_the_part_that_it_is_in(name, device, launches):
     assert_same(found, reference(before(*inputs), (1, 128)))
     assert torch.equal(kept, before(*inputs)) and launches.names == ["tma_transpose_quantize"]
     assert len(launches[0].kernel.parts) == parts
+
+
+@pytest.mark.parametrize(("parts", "kernels"), [(2, 1), (6, 2)])
+def test_a_join_that_would_spill_is_made_before_quantize(parts, kernels, device, launches):
+    inputs = [torch.randn(40, 27 + place, device=device).bfloat16() for place in range(parts)]
+    found = tt.fuse(lambda *xs: tt.quantize(torch.cat(xs, 1), (1, 128)), strict=True)(*inputs)
+    assert_same(found, reference(torch.cat(inputs, 1), (1, 128)))
+    assert len(launches) == kernels
+
+
+SHIFTED = {
+    "a border": lambda x: F.pad(x, (1, 1, 1, 1), value=7),
+    "an end": lambda x: F.pad(x, (0, 3)),
+    "a start, widened": lambda x: F.pad(x, (7, 0)).double(),
+    "a token": lambda x: torch.cat([x[..., :1] * 2, x], -1) + x[0, 0, 0],
+    "parts on both sides": lambda x: torch.cat([x[..., :5], x, x[..., 3:9]], -1),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("tile", [16, 256])
+@pytest.mark.parametrize("name", SHIFTED)
+def test_a_pad_leaves_the_loads_their_vectors(name, tile, dtype, device, launches):
+    def function(x):
+        return T(SHIFTED[name](x))
+
+    x = Guarded((2, 21, 48), dtype, device).tensor.copy_(small_integers((2, 21, 48), dtype, device))
+    assert_identical(tt.fuse(function, replace(RUNS, tile_size2=tile), strict=True)(x), function(x))
+    assert max(move.vector * move.itemsize for _, move in launches[0].kernel.fill.moves) == 16
+
+
+@pytest.mark.parametrize(("width", "vector"), [(64, 4), (63, 1)])
+def test_stepped_slices_take_vectors_only_where_the_tensor_has_all_of_them(width, vector, device, launches):
+    def function(x):
+        return T(torch.cat([x[:, 0::2], x[:, 1::2]] if width % 2 == 0 else [x[:, 0::2]] * 2))
+
+    x = Guarded((24, width), torch.bfloat16, device, (64, 1)).tensor.copy_(
+        small_integers((24, width), torch.half, device)
+    )
+    assert_identical(tt.fuse(function, RUNS, strict=True)(x), function(x))
+    assert {move.vector for _, move in launches[0].kernel.fill.moves if move.role == "values"} == {vector}
 
 
 def check_drawn_job(seed, device, launches):

@@ -18,7 +18,7 @@ from tma_transpose.heuristics.candidates import (
 from tma_transpose.heuristics.changing import shared_plan
 from tma_transpose.heuristics.sides import choose_sides, is_output_smem_transpose
 from tma_transpose.ir.problem import Problem
-from tma_transpose.planning.fill_plan import needs_fill
+from tma_transpose.planning.division import needs_fill
 from tma_transpose.planning.gpu import Gpu
 from tma_transpose.planning.params import Method, TransposeParams
 

@@ -13,7 +13,7 @@ from tma_transpose.heuristics.sides import choose_sides, workable_modes
 from tma_transpose.heuristics.tile_amounts import tile_amounts
 from tma_transpose.heuristics.tiles import stays_in_registers, tile_candidates
 from tma_transpose.ir.problem import Problem
-from tma_transpose.planning.fill_plan import needs_fill
+from tma_transpose.planning.division import needs_fill
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Gpu
 from tma_transpose.planning.layout import laid_out
 from tma_transpose.planning.params import Method, TransposeParams

@@ -5,10 +5,11 @@ from math import prod
 from tma_transpose.heuristics.pace import instructions_of
 from tma_transpose.ir.integers import ceil_div, floor_power_of_two, round_up
 from tma_transpose.ir.parts import Part, parts_of
-from tma_transpose.ir.problem import Problem
+from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.ir.symbols import gcd
+from tma_transpose.planning.division import division_of, fill_leader, masks_of
 from tma_transpose.planning.fill import Fill
-from tma_transpose.planning.fill_plan import division_of, fill_leader, fill_move, masks_of
+from tma_transpose.planning.fill_moves import fill_move, lead_of
 from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP
 from tma_transpose.planning.moves import Move
 from tma_transpose.planning.params import TransposeParams
@@ -25,20 +26,21 @@ def sub_tiles(problem: Problem, params: TransposeParams) -> list[tuple[int, int]
     """Each as its chunk and its rows."""
     leader, masks = fill_leader(problem), masks_of(problem)
     axis, parts = leader.axes_inside_out[0], parts_of(division_of(problem).filling, masks, masks)
+    loads = [[problem.operands[n] for n in part.program.loads if n not in masks] for part in parts]
+    lead = lead_of(problem, leader)
 
-    def moves(chunk: int) -> list[list[Move]]:
-        unit = gcd(chunk, problem.sizes[axis])
-        loads = ([problem.operands[n] for n in part.program.loads if n not in masks] for part in parts)
-        return [[fill_move(problem, operand, (axis, axis), unit) for operand in own] for own in loads]
+    def move(operand: Operand, chunk: int) -> Move:
+        unit = gcd(chunk, problem.sizes[axis]) if lead is None else chunk
+        return fill_move(problem, operand, (axis, axis), unit, lead)
 
     def rows(chunk: int) -> int:
-        loaded = max(max(sum(_registers(move, chunk) for move in own) for own in moves(chunk)), 1)
-        usual = USUAL_REGISTERS * (1 if chunk <= widest else 2) // loaded
+        registers = [sum(_registers(move(operand, chunk), chunk) for operand in own) or 1 for own in loads]
+        leaders = (count for count, own in zip(registers, loads, strict=True) if any(one is leader for one in own))
+        loaded, usual = max(registers), USUAL_REGISTERS * (1 if chunk <= widest else 2) // max(leaders, default=1)
         least = min(LEAST_ELEMENTS, LEAST_BYTES // leader.itemsize) // chunk
         return floor_power_of_two(max(min(max(usual, least), MOST_REGISTERS // loaded, MOST_ELEMENTS // chunk), 1))
 
-    most = gcd(max(VECTOR_BYTES // leader.itemsize, 1), problem.sizes[axis])
-    widest = fill_move(problem, leader, (axis, axis), most).vector
+    widest = move(leader, VECTOR_BYTES // leader.itemsize).vector
     chunks = [widest, *[ELEMENT_CHUNK] * (widest < ELEMENT_CHUNK)]
     if axis == problem.changing_axis and widest * leader.itemsize < VECTOR_BYTES:
         chunks = [widest := 1]  # serves every length
@@ -63,7 +65,7 @@ def fill_instructions(problem: Problem, fill: Fill) -> float:
         if window:
             by_column = columns // move.uncut[1] if window.tests_along(fill.order[0]) else 1
             by_row = rows if window.tests_along(fill.row_axis) and move.uncut[0] == 1 else 1
-            tests = move.tests * by_column * by_row
+            tests = (move.tests + len(window.derived)) * by_column * by_row
         return WINDOW + TEST * tests + (rows * (ROW + ACCESS * columns / move.vector) if move.role != "mask" else 0)
 
     def of_part(part: Part) -> float:
@@ -73,7 +75,7 @@ def fill_instructions(problem: Problem, fill: Fill) -> float:
 
     searches = sum(2 * TEST * moves[place].tests for place in fill.steady) + TEST * len(fill.parts)
     one_pass = searches + sum(map(of_part, fill.parts)) / len(fill.parts)
-    return round_up(fill.sub_tiles, WARP) * (START + _passes(problem, fill) * one_pass)
+    return round_up(fill.sub_tiles, WARP) * (START + passes_of(problem, fill) * one_pass)
 
 
 def fill_wavefronts(problem: Problem, fill: Fill) -> float:
@@ -105,7 +107,7 @@ def _warp_spans(fill: Fill) -> dict[int, float]:
     return {axis: min(max(WARP / lanes, 1), fill.counts[axis]) for axis, lanes in pairs}
 
 
-def _passes(problem: Problem, fill: Fill) -> float:
+def passes_of(problem: Problem, fill: Fill) -> float:
     """A warp takes one for each part that its lanes meet, and for each change along its rows."""
     spans = _warp_spans(fill)
     spans[fill.order[0]] *= fill.chunk

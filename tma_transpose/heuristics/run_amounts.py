@@ -4,7 +4,7 @@ from collections import defaultdict
 from math import prod
 from operator import add
 
-from tma_transpose.heuristics.fills import fill_instructions, fill_wavefronts
+from tma_transpose.heuristics.fills import fill_instructions, fill_wavefronts, passes_of
 from tma_transpose.heuristics.memory import copy_itemsize
 from tma_transpose.heuristics.pace import (
     CYCLES_PER_SECOND,
@@ -14,7 +14,7 @@ from tma_transpose.heuristics.pace import (
     instructions_of,
     run_length,
 )
-from tma_transpose.planning.fill_plan import gathered
+from tma_transpose.planning.division import gathered
 from tma_transpose.planning.gpu import LINE_BYTES
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_kernel import RunKernel
@@ -23,6 +23,7 @@ from tma_transpose.validators.bank_conflicts import access_costs
 
 # Instructions, roughly: for a thread to find its tile, and to find a vector to load, one to store, or a cut element.
 START, LOAD, STORE, CUT = 60, 25, 30, 40
+FILLED_TILE = 2  # its bytes wait in registers too, of which an SM has fewer to spare
 
 
 def run_amounts(plan: Plan, kernel: RunKernel, *, with_conflicts: bool) -> dict[str, float]:
@@ -31,7 +32,7 @@ def run_amounts(plan: Plan, kernel: RunKernel, *, with_conflicts: bool) -> dict[
     halo = (prod(map(add, tile, kernel.halo)) / prod(tile) - 1) / itemsize
     of_bytes = _runs_for_each_byte(plan, kernel, is_small=bool(pace.in_l2)) | {
         "block": 1 / used_bytes,
-        "tile_byte": tile_bytes,
+        "tile_byte": tile_bytes * (FILLED_TILE if kernel.fill else 1),
         "idle_thread": (tile_bytes / used_bytes - 1) / itemsize,
         "halo": halo / itemsize,
         "last_wave": 1 / pace.blocks_per_sm,
@@ -40,7 +41,7 @@ def run_amounts(plan: Plan, kernel: RunKernel, *, with_conflicts: bool) -> dict[
     filling = fill_instructions(plan.problem, kernel.fill) if kernel.fill else 0
     block_cycles = (_instructions(kernel, instructions_of(kernel.program)) + filling) / LANES_PER_CYCLE
     return {name: amount * pace.streaming for name, amount in of_bytes.items()} | {
-        "gather": pace.in_dram,
+        "gather": pace.in_dram * (2 * passes_of(plan.problem, kernel.fill) - 1 if kernel.fill else 1),
         "small_kept_input": pace.in_l2 * (kernel.cache_policy != "evict_first"),
         "small_bulk_copy": bool(pace.in_l2) * kernel.bulk * pace.busy(sum(load.runs for load in kernel.loads)),
         "gather_issue": max(pace.busy(block_cycles) - FREE_SHARE, 0),

@@ -4,11 +4,11 @@ from dataclasses import replace
 from itertools import product
 from math import prod
 
-from tma_transpose.heuristics.fills import sub_tiles
+from tma_transpose.heuristics.fills import ELEMENT_CHUNK, sub_tiles
 from tma_transpose.heuristics.memory import MAX_CHEAP_COST, copy_itemsize, load_policy, resident_blocks
 from tma_transpose.ir.integers import ceil_div
 from tma_transpose.ir.problem import Problem
-from tma_transpose.planning.fill_plan import gathered, needs_fill
+from tma_transpose.planning.division import gathered, needs_fill
 from tma_transpose.planning.gpu import MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import arena_bytes
@@ -21,7 +21,7 @@ MAX_THREADS_AT_TWO_VECTORS = 320  # up to tiles of 10 KB, two vectors a thread g
 BULK_MIN_BYTES = 512  # one bulk copy of fewer bytes takes longer than a 16-byte copy from each of many threads
 # A tiny tensor is loaded with no cap on blocks, and with evict_first. Past this share of L2 that costs 3 to 7 points.
 TINY_SHARE_OF_L2 = 1 / 3
-MIN_SHARE_OF_LARGEST = 16  # a fill's plans take long to make, and the smallest tiles never win
+MOST_FILLED_TILES_APART = 16  # in size. A fill's plans take long to make, and the smallest never win.
 TINY_BULK_MIN_BYTES = 160  # evict_first needs a bulk copy, and repays a shorter one
 
 
@@ -44,24 +44,30 @@ def run_candidates(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[
     wanted = product(*([given] if given else [run // side.itemsize for run in RUN_BYTES] for given, side in sides))
     runs_of = {tile_extents(rest, *runs): runs for runs in wanted}
     fitting = [tile for tile in runs_of if _staged_bytes(rest, tile) <= MAX_TILE_BYTES] or [min(runs_of, key=prod)]
-    kernels = {tile: lay_out(rest, tile, SECTOR_BYTES) for tile in fitting}
-    listed = [_completed(problem, gpu, params, kernels[tile], *runs_of[tile]) for tile in fitting]
-    if not needs_fill(problem):
-        return listed
+    fills = needs_fill(problem)
+    if fills:
+        least = min(max(map(prod, fitting)), MAX_TILE_BYTES // 2) // MOST_FILLED_TILES_APART
+        fitting = [tile for tile in fitting if prod(tile) >= least or _may_grow(problem, params, tile, ELEMENT_CHUNK)]
+    listed = {
+        tile: _completed(problem, gpu, params, lay_out(rest, tile, SECTOR_BYTES), *runs_of[tile]) for tile in fitting
+    }
+    if not fills:
+        return list(listed.values())
     shaped = []
-    for (chunk, rows), (tile, one) in product(sub_tiles(problem, params), zip(fitting, listed, strict=True)):
+    for (chunk, rows), (tile, one) in product(sub_tiles(problem, params), listed.items()):
         one = replace(one, elements_per_chunk=chunk, chunks_per_thread=rows)
-        taller = with_free_rows(problem, tile, rows)
-        if prod(tile) * MIN_SHARE_OF_LARGEST >= min(max(map(prod, fitting)), MAX_TILE_BYTES // 2):
-            shaped.append(one.filled(sub_tile_width=1))
-        if taller != tile and not params.sub_tile_width and _needs_free_rows(problem, tile, rows):
-            shaped += [replace(one, sub_tile_width=rows)] * (_staged_bytes(rest, taller) <= MAX_TILE_BYTES)
+        shaped += [one.filled(sub_tile_width=1)] * (prod(tile) >= least)
+        if chunk <= ELEMENT_CHUNK < rows and _may_grow(problem, params, tile, rows):
+            is_fitting = _staged_bytes(rest, with_free_rows(problem, tile, rows)) <= MAX_TILE_BYTES
+            shaped += [replace(one, sub_tile_width=rows)] * is_fitting
     return shaped
 
 
-def _needs_free_rows(problem: Problem, tile: tuple[int, ...], rows: int) -> bool:
+def _may_grow(problem: Problem, params: TransposeParams, tile: tuple[int, ...], rows: int) -> bool:
+    """By an axis for a thread's rows, where some window has tests along each of its own."""
     windows = [operand.window for operand in problem.inputs if operand.window]
-    return all(any(w.tests_along(axis) for w in windows) for axis, extent in enumerate(tile) if extent >= rows)
+    is_tested = all(any(w.tests_along(axis) for w in windows) for axis, extent in enumerate(tile) if extent >= rows)
+    return is_tested and not params.sub_tile_width and with_free_rows(problem, tile, rows) != tile
 
 
 def _completed(

@@ -55,13 +55,21 @@ class Window:
     def with_factors(self, changed: Callable[[tuple[int, ...]], tuple[int, ...]]) -> "Window":
         """Over other axes. `changed` gives a form's factors for those, from its factors for these."""
         rank = self.rank
+        return self._with_forms(lambda form: Form((*changed(form.factors[:rank]), *form.factors[rank:]), form.start))
 
-        def over(form: Form) -> Form:
-            return Form((*changed(form.factors[:rank]), *form.factors[rank:]), form.start)
+    def shifted(self, axis: int, by: int) -> "Window":
+        """Its index 0 along the axis is this one's `by`."""
+        return self._with_forms(lambda form: Form(form.factors, form.start + by * form.factors[axis]))
 
+    def _with_forms(self, over: Callable[[Form], Form]) -> "Window":
         derived = tuple(Derived(over(form), divisor) for form, divisor in self.derived)
         bounds = tuple(Bound(over(form), size) for form, size in self.bounds)
         return replace(self, derived=derived, bounds=bounds, address=over(self.address))
+
+    def encloses(self, axis: int, size: int) -> bool:
+        """Whether some bound fails for every index along the axis that is negative, or `size` or more."""
+        alone = tuple(int(index == axis) for index in range(len(self.address.factors)))
+        return any(factors == alone and limit - size <= start <= 0 for (factors, start), limit in self.bounds)
 
     def usual_steps(self) -> list[int]:
         """How far apart in memory most neighbours along each axis lie."""

@@ -27,7 +27,7 @@ struct SubTile {
   }
 
   __device__ static int offset(int axis, int row, int column) {
-    return (axis == Fill::kRowAxis) * row * Fill::kRowStep + (axis == Fill::axis(0)) * column;
+    return (axis == Fill::kRowAxis) * row * Fill::kRowStep + (axis == Fill::axis(0)) * (column - Fill::kLead);
   }
 
   __device__ void locate(int row, int column, Index* at) const {
@@ -63,11 +63,11 @@ struct SubTile {
   }
 
   // Those that it takes now, and that the tile has.
-  __device__ unsigned storedRows(int column) const {
-    unsigned rows = lowBits(taken);
+  __device__ unsigned storedRows(int column, int vector) const {
+    unsigned rows = column + vector > Fill::kLead || first[Fill::axis(0)] ? lowBits(taken) : 0;
     FOR_RANGE(axis, 0, kRank) {
-      int room = Fill::extent(axis) - offset(axis, 0, column);
-      if (Fill::lastFirst(axis) + offset(axis, kWidth - 1, 0) < room) continue;
+      int room = Fill::extent(axis) - offset(axis, 0, column + Fill::kLead);
+      if (Fill::lastFirst(axis) + offset(axis, kWidth - 1, Fill::kLead) < room) continue;
       rows &= axis == Fill::kRowAxis ? rowsWithin(room - int(first[axis])) : int(first[axis]) < room ? ~0u : 0;
     }
     return rows;
@@ -115,7 +115,7 @@ template <class Load, class Value, int kVector> struct Filled {
       unsigned address = sharedAddress(sub.tile.shared) + input.cornerOffset();
       FOR_RANGE(axis, 0, kRank) address += input.sharedOffset(axis, sub.first[axis] + sub.offset(axis, row, column));
       auto word = Vector<typename Load::Type, kVector>::packing(values[row] + column).word();
-      storeSharedIf(isWanted[column] ? sub.storedRows(column) : 0, 1u << row, address, word);
+      storeSharedIf(isWanted[column] ? sub.storedRows(column, kVector) : 0, 1u << row, address, word);
     }
   }
 

@@ -53,13 +53,13 @@ template <class Load> struct Input {
   Type only;  // of an input with no axes
 
   __device__ Input(const Strided& tensor, const Tile& tile) : tensor(tensor), corner((const Type*)tensor.data) {
-    if constexpr (Load::kIsFilled) {  // as if from a dense tensor at address 0
+    if constexpr (Load::kIsFilled) {
       unsigned elements = 0;
-      FOR_RANGE(place, 0, Load::kAxes) {
-        int axis = Load::axis(Load::kAxes - 1 - place);
-        elements = (axis == Load::kPaddedAxis ? 0 : elements * tile.sizes[axis]) + tile.first(axis);
+      FOR_RANGE(place, 0, Load::kShiftingRank) {
+        int axis = Load::axis(Load::kShiftingRank - 1 - place);
+        elements = elements * tile.sizes[axis] + tile.first(axis);
       }
-      corner = reinterpret_cast<const Type*>(elements * sizeof(Type) % 16);
+      corner = reinterpret_cast<const Type*>((Load::kFirstByte + elements * sizeof(Type)) % 16);
     } else {
       FOR_RANGE(place, 0, Load::kAxes) corner += tile.first(Load::axis(place)) * tensor.strides[Load::axis(place)];
     }

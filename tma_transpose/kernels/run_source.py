@@ -42,7 +42,8 @@ def run_source(kernel: RunKernel) -> Source:
         **{Parameter("tensor", n, axes): tensor_declaration(n, rank, moves.get(n)) for n in range(kernel.operands)},
         **{Parameter("scalar", n): text for n, text in scalars.items()},
     }
-    sources, targets = kernel.plain_operands
+    copied, targets = kernel.plain_operands
+    sources = [*copied, *[0] * (len(kernel.loads) - len(copied))]  # a filled load never touches its tensor
     loaded = ", ".join(f"input{n}" for n in range(len(kernel.loads)))
     lines = [
         "#include <vectors.cuh>",
@@ -56,12 +57,9 @@ def run_source(kernel: RunKernel) -> Source:
         f'extern "C" __global__ void __launch_bounds__(kThreads) {NAME}(',
         "    " + ",\n    ".join(parameters.values()) + ") {",
         "  const Tile tile = findTile(tensor0.sizes);",
-        *(
-            f"  const Input<Load{n}> input{n}(tensor{[*sources, *[0] * (n + 1)][n]}, tile);"
-            for n in range(len(kernel.loads))
-        ),
+        *(f"  const Input<Load{n}> input{n}(tensor{source}, tile);" for n, source in enumerate(sources)),
         *(parts_lambda(fill.parts, lambda n: f"Loaded<Move{n}>{{tensor{n}}}") if fill else ()),
-        f"  loadTile(tile, [&] {{ {_fill_call(fill, len(sources)) if fill else ''} }}, {loaded});",
+        f"  loadTile(tile, [&] {{ {_fill_call(fill, len(copied)) if fill else ''} }}, {loaded});",
         f"  const Program program = {program_argument(program)};",
         *(f"  Output<Store{n}>(tensor{target}, tile).store(program, {loaded});" for n, target in enumerate(targets)),
         "}\n",
@@ -75,7 +73,7 @@ def _fill_structs(fill: Fill, offsets: Offsets) -> Iterator[str]:
     yield from part_structs(fill.parts, fill.program)
     amaxes = ((operand, move.name) for operand, move in fill.moves if move.is_amax)
     yield from move_structs(fill.program, dict(fill.moves), {n: {"SharedOffset": offsets[name]} for n, name in amaxes})
-    numbers = {"Axes": len(fill.order), "SubTiles": fill.sub_tiles, "Unit": fill.unit}
+    numbers = {"Axes": len(fill.order), "SubTiles": fill.sub_tiles, "Unit": fill.unit, "Lead": fill.lead}
     numbers |= {"RowAxis": fill.row_axis, "RowStep": fill.row_step}
     yield from struct(
         "Fill",
@@ -109,7 +107,8 @@ def _loads(kernel: RunKernel, offsets: Offsets) -> Iterator[str]:
             "RaggedEnd": load.ragged_end,
             "IsRepeated": load.is_repeated,
             "IsFilled": load.is_filled,
-            "PaddedAxis": load.padded_axis,
+            "FirstByte": load.first_byte,
+            "ShiftingRank": load.shifting_rank,
             "SharedOffset": offsets.get(place, 0),
         }
         lists = {"axis": load.order or (0,), "extent": load.extents, "stride": load.shared_strides}

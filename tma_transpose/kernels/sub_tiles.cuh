@@ -35,7 +35,7 @@ template <class Move> struct Lines {
     bool isInside = true;
     auto* from = find(tensor, place, row, column, isInside) - Move::kPhase;
     if constexpr (Move::kIsMask) return {isInside};
-    auto [rows, bit] = place.wantedRows(row, column, Move::kHasSwizzledAxis, Move::kHasFreeAxis);
+    auto [rows, bit] = place.wantedRows(row, column, Move::kHasSwizzledAxis, Move::kHasFreeAxis && !Move::kIsEnclosed);
     return Access::of(loadGlobalIf<Word>(isInside ? rows : 0, bit, from));
   }
 

@@ -1,4 +1,4 @@
-// A tensor as a kernel gets it. runtime/arguments.py packs it, and move_source.py adds a window where it has one.
+// A tensor as a kernel gets it. runtime/arguments.py packs it, and window_source.py adds a window where it has one.
 #pragma once
 
 struct Strided {

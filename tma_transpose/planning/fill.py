@@ -32,6 +32,7 @@ class Fill:
     extents: tuple[int, ...]  # of the loaded tile, along each axis of the problem
     chunk: int
     unit: int  # it divides the chunk, and so many neighbours lie inside the tensor together or not at all
+    lead: int  # the chunks start so many elements before the tile, which its extents include
     row_axis: int
     rows: int
     row_step: int  # the least that leaves a warp its neighbours

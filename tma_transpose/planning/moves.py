@@ -67,6 +67,7 @@ class Move:
     uncut: tuple[int, int] = (1, 1)  # so many rows and columns of a sub-tile share the window's bounds and quotients
     spacing: int = 1  # a stepped slice's access spans so many elements for each of its own
     phase: int = 0  # and its first is this one of them
+    is_enclosed: bool = False  # a bound of its own keeps its columns within the tensor
 
     @classmethod
     def of(
@@ -116,4 +117,5 @@ class Move:
         through = "".join(f", {name}: {len(found)}" for name, found in counts.items() if found)
         if self.role == "mask":
             return f"no access{through}"
-        return f"plain {self.vector * self.spacing * self.itemsize}-byte {'stores' if self.is_output else 'loads'}{through}"
+        width = self.vector * self.spacing * self.itemsize
+        return f"plain {width}-byte {'stores' if self.is_output else 'loads'}{through}"

@@ -41,7 +41,8 @@ class Load:
     # Many blocks read it at once, as a bias. Unless it passes L1 they queue at its lines, down to 20% of copy speed.
     is_repeated: bool = False
     is_filled: bool = False  # by the threads, and not by a copy
-    padded_axis: int = -1  # of a filled one: its size counts as the next multiple of 16
+    first_byte: int = 0  # a filled one lies as a dense tensor would that starts there
+    shifting_rank: int = 0  # and so many of its axes move a row within 16 bytes
 
     @property
     def itemsize(self) -> int:
@@ -167,6 +168,8 @@ class RunKernel:
             indices = np.broadcast_arrays(*fill.stored_indices(vector))
             addresses = sum(load.shared_offset(axis, index) for axis, index in enumerate(indices))
             is_active = np.all([index < extent for index, extent in zip(indices, fill.extents, strict=True)], 0)
+            is_active &= indices[fill.order[0]] + vector > fill.lead
+            addresses -= fill.lead * load.itemsize // VECTOR_BYTES * VECTOR_BYTES
             yield SharedAccess(
                 load.name, True, vector * load.itemsize, np.where(is_active, addresses, -1).reshape(-1, WARP)
             )

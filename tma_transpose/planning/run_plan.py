@@ -7,8 +7,9 @@ from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.ir.integers import ceil_div, ceil_power_of_two, round_up
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.ir.symbols import gcd
+from tma_transpose.planning.division import gathered, needs_fill
 from tma_transpose.planning.fill import Fill
-from tma_transpose.planning.fill_plan import gathered, needs_fill, plan_fill
+from tma_transpose.planning.fill_plan import plan_fill
 from tma_transpose.planning.gpu import MAX_GRID, MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
@@ -196,7 +197,7 @@ def _load(
         extent, stride, slack = extents[axis], inside, 0 if is_aligned else VECTOR_BYTES - itemsize
         if place >= rank:
             stride += slack + (operand.strides[axis] * itemsize - inside - slack) % VECTOR_BYTES
-            if axis in reader.order[:-1] and stride % 32 == 0:
+            if axis in (reader.order[:-1] if gathered in order else reader.order) and stride % 32 == 0:
                 stride += VECTOR_BYTES  # a warp gathers across this axis, so its rows must not share banks
         strides[axis] = stride if extent > 1 or place < rank else 0
         inside += (extent - 1) * stride
@@ -210,13 +211,9 @@ def _load(
     vectors = ceil_div(rows * strides[order[rank - 1]] + (0 if is_aligned else VECTOR_BYTES - itemsize), VECTOR_BYTES)
     layout = order, extents, tuple(strides), rank, rows, vectors, skew_axis, period
     if operand.role == "filled":
-        return Load(
-            operand.name,
-            operand.dtype,
-            *layout,
-            is_filled=True,
-            padded_axis=-1 if problem.changing_axis is None else problem.changing_axis,
-        )
+        shifting = sum(operand.strides[axis] * itemsize % VECTOR_BYTES > 0 for axis in order)
+        filled = Load(operand.name, operand.dtype, *layout, is_filled=True)
+        return replace(filled, first_byte=operand.offset % VECTOR_BYTES, shifting_rank=shifting)
     is_ragged = gcd(operand.alignment, problem.span_of(operand) * itemsize) < VECTOR_BYTES
     # The L2 serves a single sector to any number of blocks in time.
     is_repeated = (

@@ -3,7 +3,7 @@
 import logging
 
 from tma_transpose.errors import ValidationError
-from tma_transpose.planning.fill_plan import gathered
+from tma_transpose.planning.division import gathered
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_kernel import RunKernel
 from tma_transpose.validators.alignment import check_runs, check_tensor_map

@@ -1,0 +1,42 @@
+"""Pattern -> a C++ struct that finds a window's elements. It takes its numbers in the order of `numbers_of`."""
+
+from collections.abc import Iterator
+from itertools import count
+
+from tma_transpose.planning.moves import Literals, Pattern
+
+
+def window_struct(name: str, pattern: Pattern) -> Iterator[str]:
+    """`find` tests the bounds and derives its indices at `coarse`, and gives the address at `at`."""
+    rank, places = len(pattern.address) - len(pattern.derived), count()
+    divides = not all(is_ramp for _, is_ramp in pattern.derived)
+
+    def number() -> str:
+        return f"numbers[{next(places)}]"
+
+    def factors(literals: Literals) -> list[str]:
+        given = (number() if pattern.numbers else f"strides[{n}]" for n, one in enumerate(literals) if one is None)
+        return [next(given) if one is None else str(one) for one in literals]
+
+    def form(start: str, factors: list[str], indices: str, kind: str) -> str:
+        names = (f"{indices}[{n}]" if n < rank else f"derived{n - rank}" for n in range(len(factors)))
+        terms = (f"{kind}({name}) * {factor}" for name, factor in zip(names, factors, strict=True) if factor != "0")
+        return " + ".join([f"{kind}({start})", *terms])
+
+    def test(literals: Literals) -> str:
+        return form(number(), factors(literals), "coarse", "Position")
+
+    yield f"struct {name} : Strided {{"
+    yield f"  static constexpr bool kDivides = {int(divides)};"
+    yield from [f"  Index numbers[{pattern.numbers}];"] * bool(pattern.numbers)
+    yield "  __device__ Index find(const Index* at, const Index* coarse, bool& isInside, Index* states = 0) const {"
+    for place, (literals, is_ramp) in enumerate(pattern.derived):
+        arguments = ", ".join([test(literals), *(number() for _ in range(0 if is_ramp else 3))])
+        yield f"    Position derived{place} = noted({'ramp' if is_ramp else 'quotient'}({arguments}), states, {place});"
+    for place, literals in enumerate(pattern.bounds, len(pattern.derived)):
+        yield f"    isInside &= isWithin({test(literals)}, {number()}, states, {place});"
+    start, steps = number() if pattern.numbers else "0", factors(pattern.address)
+    # Beside a quotient the terms may wrap round, and only their sum fits.
+    yield from (f"    return {form(start, steps, 'at', 'Position' if divides else 'Index')};", "  }")
+    table = f"Index all[] = {{{', '.join(steps[:rank])}}};"
+    yield from (f"  __device__ Index step(int axis) const {{ {table} return all[axis]; }}", "};")
