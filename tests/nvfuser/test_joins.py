@@ -1,4 +1,4 @@
-"""The flag stores a join of equal parts in pieces, through nvFuser's generator where that can."""
+"""Joins and pads under the flag, and results that overwrite their inputs."""
 
 import random
 
@@ -12,23 +12,27 @@ import tma_transpose as tt
 from tma_transpose.nvfuser.native import NVFUSER_DTYPES
 
 
+def assert_one_kernel_with_windows(launches):
+    assert len({plan.kernel for plan in launches}) == 1 and any(o.window for o in launches[0].problem.inputs)
+
+
 @pytest.mark.parametrize("dtype", sorted(NVFUSER_DTYPES))
-def test_pieces_keep_the_bits_of_every_dtype(dtype, device, launches):
+def test_parts_keep_the_bits_of_every_dtype(dtype, device, launches):
     x, y = (random_bits((64, 48), getattr(torch, dtype), device) for _ in range(2))
     (found,) = tt.schedule(define(lambda x, y: P(ops.cat([x, y, x], 0)), x, y), [x, y])(x, y)
     for piece, part in zip(found.chunk(3, 1), (x, y, x), strict=True):
         assert_identical(piece.contiguous(), T(part))
-    assert launches.names == ["tma_transpose_nvfuser"] and len(launches[0].problem.outputs) == 3
+    assert_one_kernel_with_windows(launches)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float8_e4m3fn])
-def test_a_piece_that_is_all_pad_takes_its_value_on_each_call(dtype, device, launches):
+def test_a_pad_takes_its_value_on_each_call(dtype, device, launches):
     x = torch.randint(-3, 4, (72, 80), device=device).float()
     fd = define(lambda x, fill: P(ops.cast(ops.pad(x, [80, 0], fill), nv_dtype(dtype))), x, 1.0)
     kernel = tt.schedule(fd, [x, 1.0])
     for fill in (2.0, 0.0):
         assert_identical(*kernel(x, fill), T(pad(x, (80, 0), value=fill).to(dtype)))
-    assert launches.names == ["tma_transpose_tiles"] * 2 and len(kernel.plan.problem.outputs) == 2
+    assert_one_kernel_with_windows(launches)
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -41,7 +45,7 @@ def test_a_join_that_is_added_in_place_needs_no_scratch(dim, device, launches, m
     monkeypatch.setattr(kernel.prepare([x, y])[0], "new_result", None)
     kernel(x, y)
     assert_identical(y, expected)
-    assert launches.names == ["tma_transpose_nvfuser"] and len(kernel.plan.problem.outputs) == 2
+    assert_one_kernel_with_windows(launches)
 
 
 @pytest.mark.parametrize("params", [{}, {"method": "registers", "tile_size1": 128, "tile_size2": 128}], ids=str)
@@ -63,29 +67,24 @@ def test_results_that_overwrite_each_others_inputs(is_joined, params, device, la
     body, inputs = (halves, [both, z]) if is_joined else (tensors, [*both.chunk(2), z])
     tt.schedule(define(body, *inputs), inputs, tt.TransposeParams(**params))(*inputs)
     assert_identical(both, expected)
-    assert launches.names == ["tma_transpose_nvfuser"] and len(launches[0].problem.outputs) == 2
+    assert launches.names == ["tma_transpose_tiles" if is_joined else "tma_transpose_nvfuser"]
 
 
-def test_an_input_that_lies_in_the_last_piece_is_read_before_it_is_overwritten(device, launches):
+def test_an_input_that_lies_in_the_last_part_is_read_before_it_is_overwritten(device, launches):
     y = torch.randn(192, 192, device=device)
     x = y[96:].view(192, 96)
     expected = T(torch.cat([-x, x], 1))
     fd = define(lambda x, y: (ops.permute(ops.cat([ops.neg(x), x], 1), [1, 0]), y), x, y)
     tt.schedule(fd, [x, y])(x, y)
     assert_identical(y, expected)
-    assert len(launches[0].problem.outputs) == 2
+    assert_one_kernel_with_windows(launches)
 
 
 @pytest.mark.parametrize(("shape", "kernel"), [((1, 96), "tiles"), ((64, 1), "tiles"), ((1, 1), "nvfuser")])
-@pytest.mark.parametrize("is_joined", [False, True], ids=["two results", "two pieces"])
-def test_results_that_share_only_a_broadcast_input(is_joined, shape, kernel, device, flag, launches, caplog):
+def test_results_that_share_only_a_broadcast_input(shape, kernel, device, flag, launches, caplog):
     caplog.set_level("INFO", "tma_transpose")
     x, y, b = (torch.randn(size, device=device) for size in ((64, 96), (64, 96), shape))
-    dim = int(shape[0] > 1)
-    if is_joined:
-        body, expected = lambda x, y, b: P(ops.mul(ops.cat([x, y], dim), b)), [T(torch.cat([x, y], dim) * b)]
-    else:
-        body, expected = lambda x, y, b: [P(ops.mul(x, b)), P(ops.mul(y, b))], [T(x * b), T(y * b)]
+    body, expected = lambda x, y, b: [P(ops.mul(x, b)), P(ops.mul(y, b))], [T(x * b), T(y * b)]
     for pair in zip(flag(fd := define(body, x, y, b), x, y, b), expected, strict=True):
         assert_identical(*pair)
     tt.explain(fd, [x, y, b])  # it renders anew, whatever is cached
@@ -119,8 +118,5 @@ def test_random_joins(part, device, launches):
     count = 25 if device == "cuda" else 6
     for seed in range(FIRST_SEED + part * count, FIRST_SEED + (part + 1) * count):
         fd, inputs, expected = random_join(random.Random(seed), device)
-        is_left_to_stock = "too small to fill a block" in (tt.explain(fd, inputs).reason or "")
-        params = tt.TransposeParams(method="registers") if is_left_to_stock else None
-        assert_identical(*tt.schedule(fd, inputs, params)(*inputs), expected)
-    pairs = zip(launches, launches.names, strict=True)
-    assert any(len(plan.problem.outputs) > 1 and name == "tma_transpose_nvfuser" for plan, name in pairs)
+        assert_identical(*tt.schedule(fd, inputs)(*inputs), expected)
+    assert len(launches) == count and any(o.window for plan in launches for o in plan.problem.inputs)

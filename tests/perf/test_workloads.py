@@ -11,7 +11,14 @@ import tma_transpose as tt
 from tma_transpose.perf import host_times
 from tma_transpose.perf.bench import spread
 from tma_transpose.perf.checking import check_outputs
-from tma_transpose.perf.workloads import RANDOM_OPS, SHIPPED, parse_workload, random_workloads, read_workloads
+from tma_transpose.perf.workloads import (
+    RANDOM_OPS,
+    SHIPPED,
+    drawn_workloads,
+    parse_workload,
+    random_workloads,
+    read_workloads,
+)
 
 CLEAN = "name,dtype,shape,dims\nmine,float16,64 32,1 0\n"
 
@@ -63,6 +70,7 @@ def test_the_shipped_and_the_random_workloads():
         "jobs",
         "corners",
         "forms",
+        "windows",
     }
     assert list(random_workloads(50)) == (some := list(random_workloads(50)))
     assert all(1e6 <= 2 * prod(w.shape) * w.dtype.itemsize <= 1e9 for w in some)
@@ -74,6 +82,26 @@ def test_random_fused_workloads_are_each_one_kernel():
     for workload in some:
         problem = plan_of(workload.operation.function(workload.dims), workload.inputs("meta")).problem
         assert len(problem.outputs) == (2 if workload.op in ("two_outputs", "cast_both") else 1)
+
+
+def test_drawn_jobs_follow_their_seed_and_can_be_saved_and_read_again(tmp_path):
+    some = list(drawn_workloads(60, seed=5))
+    assert some == list(drawn_workloads(60, seed=5)) != list(drawn_workloads(60, seed=6))
+    assert {workload.dtype.itemsize for workload in some} == {1, 2, 4}
+    assert all(20e6 <= prod(w.shape) * w.dtype.itemsize <= 130e6 for w in some)
+    pd.DataFrame([workload.columns for workload in some]).to_csv(tmp_path / "drawn.csv", index=False)
+    assert read_workloads(tmp_path / "drawn.csv") == some
+
+
+def test_the_better_mode_of_torch_compile_is_found_for_each_workload():
+    speeds = [
+        {"tma_transpose": 80, "compile": 40, "max_autotune": 20},
+        {"tma_transpose": 50, "compile": 10, "max_autotune": 100},
+    ]
+    pairs = zip(random_workloads(2), speeds, strict=True)
+    rows = [w.columns | {"candidate": name, "share_of_copy": n} for w, found in pairs for name, n in found.items()]
+    row = spread(pd.DataFrame(rows)).set_index("against").loc["the better torch.compile"]
+    assert row[["least", "most", "geometric mean"]].tolist() == pytest.approx([50, 200, 100])
 
 
 def test_the_spread_is_of_each_workloads_own_ratio():

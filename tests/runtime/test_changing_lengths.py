@@ -92,5 +92,5 @@ def test_any_axis_of_a_random_functions_kernel_may_change():
             continue
         for axis in range(len(problem.sizes)):
             is_own = make_plan(replace(problem, changing_axis=axis), H100).kernel == make_plan(problem, H100).kernel
-            shared[any(operand.stages for operand in problem.operands)] += not is_own
+            shared[any(operand.window for operand in problem.operands)] += not is_own
     assert shared[False] > 20 and shared[True] > 5, shared

@@ -150,7 +150,7 @@ def test_so_does_every_shape_of_a_random_function(part, planning_only, monkeypat
                 if not (found := [known for known in alike if admits(known, *outline)]):
                     with suppress(tt.Unsupported):
                         alike.append(class_of(*outline))
-                admitted.update(any(o.stages for o in known.first.plan.problem.operands) for known in found)
+                admitted.update(any(o.window for o in known.first.plan.problem.operands) for known in found)
     assert admitted[False] > 40 and admitted[True] > 10, admitted
 
 

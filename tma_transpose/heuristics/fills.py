@@ -65,7 +65,7 @@ def fill_instructions(problem: Problem, fill: Fill) -> float:
         if window:
             by_column = columns // move.uncut[1] if window.tests_along(fill.order[0]) else 1
             by_row = rows if window.tests_along(fill.row_axis) and move.uncut[0] == 1 else 1
-            tests = (move.tests + len(window.derived)) * by_column * by_row
+            tests = (move.tests + len(window.choices)) * by_column * by_row
         return WINDOW + TEST * tests + (rows * (ROW + ACCESS * columns / move.vector) if move.role != "mask" else 0)
 
     def of_part(part: Part) -> float:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from math import prod
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir import views
 from tma_transpose.ir.dtypes import ITEMSIZES
-from tma_transpose.ir.following import window_of
+from tma_transpose.ir.following import pitch_of, window_of
 from tma_transpose.ir.operations import operand_dtypes
 from tma_transpose.ir.problem import (
     MAX_OPERANDS,
@@ -21,10 +22,12 @@ from tma_transpose.ir.problem import (
     Step,
     copy_problem,
     dense_strides,
+    span,
 )
 from tma_transpose.ir.stages import Chain, Stage, joined, only_testing, reading, steps_of
 from tma_transpose.ir.symbols import gcd
 from tma_transpose.ir.views import Walk
+from tma_transpose.ir.windows import Member, Table
 
 # A later slice may drop some loads, so a value on the way may have more than a kernel takes. Joins of joins multiply
 # them, and would take minutes to reach the kernel's own limit.
@@ -54,6 +57,7 @@ class _Node:
     chain: Chain = field(default=(), hash=False)
     alignment: int = 0  # of its tensor
     scalar: Scalar | None = None
+    table: Table | None = field(default=None, hash=False)
 
 
 class Expressions:
@@ -67,6 +71,24 @@ class Expressions:
         """The tensor lies `start` elements into the argument, whose alignment it names."""
         chain = (reading(tensor.sizes, tensor.strides, start),)
         return Value(self._add(_Node(Step("load", tensor.dtype, (), position), chain, tensor.alignment)), tensor.sizes)
+
+    def table(self, loads: Sequence[tuple[int, TensorInfo, int]], axis: int | None, order: Sequence[int]) -> Value:
+        """Loads with equal strides, stacked; or with an axis, ones that are dense in that order, joined along it."""
+        members = tuple(Member(position, start, span(one.sizes, one.strides)) for position, one, start in loads)
+        first, itemsize = loads[0][1], ITEMSIZES[loads[0][1].dtype]
+        if axis is None:
+            table, shape = Table(members), (len(loads), *first.sizes)
+            strides = [pitch_of(table), *first.strides]
+        else:
+            shape = *first.sizes[:axis], sum(one.sizes[axis] for _, one, _ in loads), *first.sizes[axis + 1 :]
+            strides = list(dense_strides(shape, order))
+            table = Table(members, (0, *accumulate(one.sizes[axis] * strides[axis] for _, one, _ in loads)))
+            for dim in order[: order.index(axis)]:
+                strides[dim] = strides[dim] // table.starts[-1] * pitch_of(table)
+        starts = (start * itemsize for start in (*table.starts, *(member.start for member in members)))
+        alignment = gcd(*{one.alignment for _, one, _ in loads}, *starts)
+        step = Step("load", first.dtype, (), members[0].position)
+        return Value(self._add(_Node(step, (reading(shape, strides),), alignment, table=table)), shape)
 
     def scalar(self, scalar: Scalar, is_cpu_tensor: bool = False) -> Value:
         return Value(self._add(_Node(Step("cpu_scalar" if is_cpu_tensor else "scalar", scalar.dtype), scalar=scalar)))
@@ -225,11 +247,11 @@ def _input(node: _Node, sizes: tuple[int, ...]) -> Operand | bool:
     """Or the constant that it comes to: whether all its elements are inside."""
     (first, *later), position, dtype = node.chain, int(node.step.detail), node.step.dtype
     walk, is_mask = views.walk_along(first.digits), position == NO_TENSOR
-    if not later and views.fits(walk, sizes) and all(stride >= 0 for _, stride in walk):
+    if not later and not node.table and views.fits(walk, sizes) and all(stride >= 0 for _, stride in walk):
         strides, start = views.strides_over(walk, sizes), first.start
-    elif (window := window_of(node.chain, sizes, is_mask)) is None or (is_mask and not window.bounds):
+    elif (window := window_of(node.chain, sizes, is_mask, node.table)) is None or (is_mask and not window.bounds):
         return window is not None
-    elif window.bounds or window.derived or any(stride < 0 for stride in window.address.factors):
+    elif window.bounds or window.choices or any(stride < 0 for stride in window.address.factors):
         # An axis that only its bounds have, as that of a stack, counts as the outermost.
         steps = enumerate(zip(window.usual_steps(), dense_strides(sizes), strict=True))
         strides = tuple(step or dense * window.span * bool(window.tests_along(axis)) for axis, (step, dense) in steps)

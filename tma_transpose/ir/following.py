@@ -10,10 +10,9 @@ from math import prod
 from typing import NamedTuple
 
 from tma_transpose.ir.integers import round_up
-from tma_transpose.ir.problem import MAX_ALIGNMENT
 from tma_transpose.ir.stages import Chain, Fold, Stage, row_major
 from tma_transpose.ir.symbols import gcd
-from tma_transpose.ir.windows import RAMP, Bound, Derived, Form, Window
+from tma_transpose.ir.windows import MAX_VECTOR, RAMP, Bound, Derived, Form, Table, Window
 
 
 class Term(NamedTuple):
@@ -41,10 +40,11 @@ class _Outside(Exception):
     """No position is inside."""
 
 
-def window_of(chain: Chain, sizes: Sequence[int], is_mask: bool = False) -> Window | None:
+def window_of(chain: Chain, sizes: Sequence[int], is_mask: bool = False, table: Table | None = None) -> Window | None:
     """The chain starts from the row-major order of `sizes`. None where every element lies outside.
 
     A mask has only its last stage's bounds. Outside the earlier ones, nothing reads what it chooses.
+    With a table it leads into the memory that `pitch_of` describes.
     """
     follower = _Follower(len(sizes))
     pairs = enumerate(zip(sizes, row_major(sizes), strict=True))
@@ -56,12 +56,21 @@ def window_of(chain: Chain, sizes: Sequence[int], is_mask: bool = False) -> Wind
             position = follower.through(stage, position)
     except _Outside:
         return None
-    (derived, bounds, address), last = follower.finished(position.form), chain[-1]
+    outer = Sum(0, [])
+    if table:
+        outer, position = follower.divided(position, pitch_of(table), pitch_of(table))
+    (derived, bounds, (address, outer_form)), last = follower.finished(position.form, outer.form), chain[-1]
     ends = [prod(sizes), *(max(stage.reach.stop, abs(stage.origin)) for stage in chain)]
     if not any(divisor for _, divisor in derived):  # a kernel may then step to an element from one that is outside
         ends.append(abs(address.start) + sum(abs(f) * (n - 1) for f, n in zip(address.factors, sizes, strict=False)))
     elements = prod(size for size, _, stride in last.digits if stride)
-    return Window(derived, bounds, address, last.reach.stop, elements, max(ends))
+    span = table.members[0].span if table else last.reach.stop
+    return Window(derived, bounds, address, span, elements, max(ends), table and table._replace(outer=outer_form))
+
+
+def pitch_of(table: Table) -> int:
+    """As one tensor, its members or its rows would lie so far apart. The gap keeps that axis from merging."""
+    return round_up(table.starts[-1] if table.starts else table.members[0].span, MAX_VECTOR) + MAX_VECTOR
 
 
 class _Follower:
@@ -73,7 +82,7 @@ class _Follower:
         for place, (size, weight, stride) in enumerate(stage.digits):
             lower = stage.digits[place + 1 :]
             filled = 1 + sum((one.size - 1) * one.weight for one in lower) if stage.is_partial else weight
-            digit, rest = self._divided(rest, weight, filled)
+            digit, rest = self.divided(rest, weight, filled)
             if stage.is_partial:
                 digit = self._bounded(digit, size)
             elif stage.fold and place == stage.fold.place:
@@ -86,7 +95,7 @@ class _Follower:
                 terms += (Term(_added(n - 1, [(form, -1)]), n, own * -stride) for form, n, own in digit.terms)
         return Sum(start, terms)
 
-    def _divided(self, total: Sum, weight: int, filled: int) -> tuple[Sum, Sum]:
+    def divided(self, total: Sum, weight: int, filled: int) -> tuple[Sum, Sum]:
         """The quotient and the remainder, wherever that is below `filled`.
 
         Elsewhere the remainder may be negative, as in the left border of a pad, which its own bound then excludes.
@@ -115,7 +124,7 @@ class _Follower:
             raise _Outside
         # An end that nothing reaches is rounded up, so that it seems to cut no vector.
         self.bounds.append(
-            Bound(high.form, size // unit if last < high.highest else round_up(size // unit, MAX_ALIGNMENT))
+            Bound(high.form, size // unit if last < high.highest else round_up(size // unit, MAX_VECTOR))
         )
         inside = [Term(_added(-first, [(high.form, 1)]), last - first + 1, unit)] if last > first else []
         return Sum(first * unit + low.start, inside + low.terms)
@@ -134,9 +143,9 @@ class _Follower:
         self.derived.append(Derived(form, divisor))
         return _index(self.rank + len(self.derived) - 1)
 
-    def finished(self, address: Form) -> tuple[tuple[Derived, ...], tuple[Bound, ...], Form]:
+    def finished(self, *results: Form) -> tuple[tuple[Derived, ...], tuple[Bound, ...], list[Form]]:
         """Without the derived indices that nothing uses, and with as many factors in each form."""
-        forms, kept = [address, *(form for form, _ in self.bounds)], list[int]()
+        forms, kept = [*results, *(form for form, _ in self.bounds)], list[int]()
         for index, (form, _) in reversed(list(enumerate(self.derived, self.rank))):
             if any(_factor(user, index) for user in forms):
                 kept.insert(0, index)
@@ -146,7 +155,7 @@ class _Follower:
             return Form(tuple(_factor(form, index) for index in (*range(self.rank), *kept)), form.start)
 
         derived = tuple(Derived(whole(form), divisor) for form, divisor in (self.derived[i - self.rank] for i in kept))
-        return derived, tuple(Bound(whole(form), size) for form, size in self.bounds), whole(address)
+        return derived, tuple(Bound(whole(form), size) for form, size in self.bounds), list(map(whole, results))
 
 
 def _parted(total: Sum, limit: int) -> tuple[Sum, int, Sum]:

@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from tma_transpose.ir.integers import round_up
 from tma_transpose.ir.symbols import gcd
 
 RAMP = 0  # in place of a divisor
+MAX_VECTOR = 16  # elements
 
 
 class Form(NamedTuple):
@@ -34,6 +36,26 @@ class Bound(NamedTuple):
     size: int
 
 
+class Member(NamedTuple):
+    """One tensor of a table."""
+
+    position: int  # among the call's inputs
+    start: int  # in elements, within that input
+    span: int
+
+
+class Table(NamedTuple):
+    """Many tensors that stand for one. With no `starts` they are stacked, and `outer` counts them.
+
+    Otherwise they lie side by side, and `outer` counts the rows. The address is then the place in a row, of which each
+    member holds from its start to the next one's.
+    """
+
+    members: tuple[Member, ...]
+    starts: tuple[int, ...] = ()  # and last, the end
+    outer: Form = Form(())
+
+
 @dataclass(frozen=True)
 class Window:
     derived: tuple[Derived, ...]
@@ -42,6 +64,7 @@ class Window:
     span: int  # every address that exists is lower
     elements: int  # of the tensor, the most that it can read
     largest: int  # no form is larger in size
+    table: Table | None = None
 
     @property
     def rank(self) -> int:
@@ -50,7 +73,14 @@ class Window:
     @property
     def forms(self) -> Iterator[Form]:
         yield from (form for form, _ in (*self.derived, *self.bounds))
-        yield self.address
+        yield from (self.address, *([self.table.outer] if self.table else ()))
+
+    @property
+    def choices(self) -> tuple[tuple[Form, int], ...]:
+        """The derived indices, and then the form that picks a table's member, with what divides each one's start."""
+        if (table := self.table) is None:
+            return self.derived
+        return *self.derived, ((self.address, gcd(*table.starts)) if table.starts else (table.outer, 1))
 
     def with_factors(self, changed: Callable[[tuple[int, ...]], tuple[int, ...]]) -> "Window":
         """Over other axes. `changed` gives a form's factors for those, from its factors for these."""
@@ -64,7 +94,8 @@ class Window:
     def _with_forms(self, over: Callable[[Form], Form]) -> "Window":
         derived = tuple(Derived(over(form), divisor) for form, divisor in self.derived)
         bounds = tuple(Bound(over(form), size) for form, size in self.bounds)
-        return replace(self, derived=derived, bounds=bounds, address=over(self.address))
+        table = self.table and self.table._replace(outer=over(self.table.outer))
+        return replace(self, derived=derived, bounds=bounds, address=over(self.address), table=table)
 
     def encloses(self, axis: int, size: int) -> bool:
         """Whether some bound fails for every index along the axis that is negative, or `size` or more."""
@@ -74,6 +105,9 @@ class Window:
     def usual_steps(self) -> list[int]:
         """How far apart in memory most neighbours along each axis lie."""
         steps = [abs(factor) for factor in self.address.factors]
+        if table := self.table:
+            pitch = table.starts[-1] if table.starts else round_up(self.span, MAX_VECTOR)
+            steps = [own + abs(factor) * pitch for own, factor in zip(steps, table.outer.factors, strict=True)]
         for place, (form, divisor) in reversed(list(enumerate(self.derived, self.rank))):
             for index, factor in enumerate(form.factors):
                 if factor and steps[place] and not steps[index]:
@@ -83,20 +117,24 @@ class Window:
     def tests_along(self, axis: int) -> int:
         """How many of its bounds and derived indices change along the axis, whether directly or not."""
         changing = [axis]
-        for place, (form, _) in enumerate(self.derived, self.rank):
+        for place, (form, _) in enumerate(self.choices, self.rank):
             changing += [place] * any(form.factors[index] for index in changing)
-        return len(changing) - 1 + sum(any(form.factors[index] for index in changing) for form, _ in self.bounds)
+        indices = [index for index in changing if index < len(self.address.factors)]
+        return len(changing) - 1 + sum(any(form.factors[index] for index in indices) for form, _ in self.bounds)
 
     def changes_along(self, axis: int, size: int) -> float:
         """About how often a bound or a derived index changes, in all the `size` steps along the axis."""
         wraps = sum(abs(form.factors[axis]) * size / divisor for form, divisor in self.derived if divisor)
+        if table := self.table:
+            key, length = (self.address, table.starts[-1]) if table.starts else (table.outer, len(table.members))
+            wraps += abs(key.factors[axis]) * size * len(table.members) / length
         ends = sum(bool(form.factors[axis]) for form, _ in self.bounds)
         ramps = sum(bool(form.factors[axis]) for form, divisor in self.derived if not divisor)
         return wraps + ramps + ends * max(wraps, 1)
 
     def uncut_length(self, axis: int, wanted: int) -> int:
         """The largest divisor of `wanted` such that no bound or derived index changes within so many neighbours."""
-        for form, limit in (*self.derived, *self.bounds):
+        for form, limit in (*self.choices, *self.bounds):
             if form.factors[axis]:
                 wanted = gcd(wanted, limit or 1, _unit(form, axis))
         return wanted
@@ -109,6 +147,8 @@ class Window:
 
     def vector(self, axis: int, wanted: int) -> int:
         """As `uncut_length`, of neighbours that also lie side by side, and aligned. Negative if they lie backwards."""
+        if self.table and self.table.outer.factors[axis]:
+            return 1
         length = self.uncut_length(axis, gcd(wanted, _unit(self.address, axis)))
         return -length if length > 1 and self.address.factors[axis] < 0 else length
 

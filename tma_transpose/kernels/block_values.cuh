@@ -42,7 +42,8 @@ template <class Move> struct Input : Operand<Move> {
       if constexpr (Move::kHasWindow) {
         held[line][access] = Base::load(this->tensor, cornerOf(tile, last), line, along);
       } else {
-        Index row = min(this->rowOf(tile, line, along), last[0]), column = min(this->columnOf(tile, line, along), last[1]);
+        Index row = min(this->rowOf(tile, line, along), last[0]);
+        Index column = min(this->columnOf(tile, line, along), last[1]);
         auto* from = (typename Move::Type*)this->tensor.data + this->position(tile, row, column);
         held[line][access] = Base::Access::of(loadGlobal<typename Base::Word>(from));
       }

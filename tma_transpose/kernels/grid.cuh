@@ -26,11 +26,11 @@ struct Corner {
     at[kFree] = last ? min(column + across, last[1]) : column + across;
   }
 
-  template <class Type, class Tensor>
-  __device__ const Type* pointer(const Tensor& tensor, int down, int across, const Index* coarse, bool& isInside) const {
+  template <class Tensor>
+  __device__ auto pointer(const Tensor& tensor, int down, int across, const Index* coarse, bool& isInside) const {
     Index at[kRank];
     locate(down, across, at);
-    return (const Type*)tensor.data + tensor.find(at, coarse, isInside);
+    return tensor.find(at, coarse, isInside);
   }
 };
 

@@ -23,7 +23,7 @@ def move_structs(
         if move.is_output:
             types["Value"] = next(values)
         if move.window:
-            yield from window_struct(types["Tensor"], move.window)
+            yield from window_struct(types["Tensor"], types["Type"], move.window)
         numbers = {
             "IsOutput": move.is_output,
             "ByTma": move.by_tma,
@@ -46,7 +46,7 @@ def move_structs(
 
 def tensor_declaration(operand: int, rank: int, move: Move | None = None) -> str:
     """A long parameter is copied to local memory unless it is a grid constant, which slows a short one."""
-    numbers = 2 * rank + (move.window.numbers if move and move.window else 0)
+    numbers = 2 * rank + (move.window.numbers + 2 * move.window.members if move and move.window else 0)
     kind = f"Move{operand}::Tensor" if move else "Strided"
     return f"const {'__grid_constant__ ' * (numbers > SHORT_PARAMETER_NUMBERS)}{kind} tensor{operand}"
 

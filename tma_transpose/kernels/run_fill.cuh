@@ -35,11 +35,11 @@ struct SubTile {
   }
 
   // From the first element's pointer, so that a row costs one instruction, and a column none.
-  template <class Type, class Tensor>
-  __device__ const Type* pointer(const Tensor& tensor, int row, int column, const Index* coarse, bool& isInside) const {
+  template <class Tensor>
+  __device__ auto pointer(const Tensor& tensor, int row, int column, const Index* coarse, bool& isInside) const {
     Index at[kRank];
     locate(Tensor::kDivides * row, Tensor::kDivides * column, at);
-    const Type* corner = (const Type*)tensor.data + tensor.find(at, coarse, isInside);
+    auto* corner = tensor.find(at, coarse, isInside);
     if (Tensor::kDivides) return corner;
     long long down = Fill::kRowStep * tensor.step(Fill::kRowAxis), across = tensor.step(Fill::axis(0));
     return corner + row * down + column * across;
@@ -165,7 +165,8 @@ __device__ __forceinline__ void fillRows(const SubTile& sub, const Parts& parts,
 
 // Most sub-tiles are alike in all their rows. The others are taken in several passes.
 template <class Alike, class Parts, class... Results>
-__device__ __forceinline__ void fillTile(const Tile& tile, const Alike& isAlike, const Parts& parts, Results... results) {
+__device__ __forceinline__ void fillTile(const Tile& tile, const Alike& isAlike, const Parts& parts,
+                                         Results... results) {
 #pragma unroll 1
   for (unsigned step = 0; step < (Fill::kSubTiles + kThreads - 1) / kThreads; ++step) {
     unsigned number = step * kThreads + threadIdx.x;

@@ -18,7 +18,7 @@ template <class Move> struct Lines {
                               bool& isInside) {
     Index coarse[kRank];
     place.locate(place.firstAlike(row, Move::kUncutRows), column - column % Move::kUncutColumns, coarse);
-    return place.template pointer<typename Move::Type>(tensor, row, column, coarse, isInside);
+    return place.pointer(tensor, row, column, coarse, isInside);
   }
 
   template <class Place>

@@ -14,6 +14,14 @@ __device__ inline Position quotient(Position dividend, Index divisor, Index inve
 
 __device__ inline Position ramp(Position value) { return max(Index(value), Index(0)); }
 
+// The last member of a table that starts at `place` or before it.
+template <int kMembers> __device__ inline Position memberAt(const Index* starts, Index place) {
+  Position member = 0;
+#pragma unroll
+  for (int half = kMembers / 2; half; half /= 2) member += starts[member + half] <= place ? half : 0;
+  return member;
+}
+
 // A window is alike at two places, and between them, if it has the same `states` at both.
 __device__ inline Position noted(Position derived, Index* states, int place) {
   if (states) states[place] = derived;

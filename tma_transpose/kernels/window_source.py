@@ -6,10 +6,11 @@ from itertools import count
 from tma_transpose.planning.moves import Literals, Pattern
 
 
-def window_struct(name: str, pattern: Pattern) -> Iterator[str]:
+def window_struct(name: str, element: str, pattern: Pattern) -> Iterator[str]:
     """`find` tests the bounds and derives its indices at `coarse`, and gives the address at `at`."""
     rank, places = len(pattern.address) - len(pattern.derived), count()
-    divides = not all(is_ramp for _, is_ramp in pattern.derived)
+    has_rows = pattern.is_searched and any(factor != 0 for factor in pattern.outer)
+    divides = has_rows or not all(is_ramp for _, is_ramp in pattern.derived)
 
     def number() -> str:
         return f"numbers[{next(places)}]"
@@ -29,7 +30,8 @@ def window_struct(name: str, pattern: Pattern) -> Iterator[str]:
     yield f"struct {name} : Strided {{"
     yield f"  static constexpr bool kDivides = {int(divides)};"
     yield from [f"  Index numbers[{pattern.numbers}];"] * bool(pattern.numbers)
-    yield "  __device__ Index find(const Index* at, const Index* coarse, bool& isInside, Index* states = 0) const {"
+    yield from [f"  const {element}* members[{pattern.members}];"] * bool(pattern.members)
+    yield "  __device__ auto find(const Index* at, const Index* coarse, bool& isInside, Index* states = 0) const {"
     for place, (literals, is_ramp) in enumerate(pattern.derived):
         arguments = ", ".join([test(literals), *(number() for _ in range(0 if is_ramp else 3))])
         yield f"    Position derived{place} = noted({'ramp' if is_ramp else 'quotient'}({arguments}), states, {place});"
@@ -37,6 +39,15 @@ def window_struct(name: str, pattern: Pattern) -> Iterator[str]:
         yield f"    isInside &= isWithin({test(literals)}, {number()}, states, {place});"
     start, steps = number() if pattern.numbers else "0", factors(pattern.address)
     # Beside a quotient the terms may wrap round, and only their sum fits.
-    yield from (f"    return {form(start, steps, 'at', 'Position' if divides else 'Index')};", "  }")
+    address, first = form(start, steps, "at", "Position" if divides else "Index"), f"(const {element}*)data"
+    if pattern.members:
+        outer, place = (number(), factors(pattern.outer)), len(pattern.derived) + len(pattern.bounds)
+        member, first = form(*outer, "coarse", "Position"), f"members[member % {pattern.members}]"
+        if pattern.is_searched:
+            yield f"    const Index* starts = numbers + {next(places)};"
+            member = f"memberAt<{pattern.members}>(starts, {form(start, steps, 'coarse', 'Position')})"
+            address += f" - starts[member] + ({form(*outer, 'at', 'Position')}) * (starts[member + 1] - starts[member])"
+        yield f"    Position member = noted({member}, states, {place});"
+    yield from (f"    return {first} + Index({address});", "  }")
     table = f"Index all[] = {{{', '.join(steps[:rank])}}};"
     yield from (f"  __device__ Index step(int axis) const {{ {table} return all[axis]; }}", "};")

@@ -56,7 +56,7 @@ class Trials:
     ) -> None:
         problem, self._renderer = analysis.problem, renderer
         moved_bytes = moved_bytes or problem.moved_bytes
-        sources = [operand.position for operand in problem.inputs]
+        sources = set(problem.sources)
         self._device, self._consumer = device_of(arguments), consumer
         self._sets = []
         for _ in range(set_count(moved_bytes)):

@@ -46,9 +46,9 @@ def _spaced(problem: Problem, operand: Operand, axis: int, unit: int, move: Move
     move, size = replace(move, window=Pattern.of(operand)), operand.itemsize
     skew = operand.offset % VECTOR_BYTES // size
     window = operand.window or Window((), (), Form(operand.strides, skew), skew + problem.span_of(operand), 0, 0)
-    if (spacing := window.address.factors[axis]) not in SPACINGS or operand.role != "values":
+    if (spacing := window.address.factors[axis]) not in SPACINGS or operand.role != "values" or window.table:
         return move
-    reads = [other for other in problem.inputs if other.position == operand.position]
+    reads = [o for o in problem.inputs if o.position == operand.position and not (o.window and o.window.table)]
     aligned = max(other.alignment for other in reads)
     vector, phase = (
         window.spaced_vector(axis, gcd(unit, max(aligned // (spacing * size), 1))),

@@ -40,14 +40,14 @@ def plan_fill(problem: Problem, rest: Problem, kernel: RunKernel, chunk: int, ro
     changing = {n: o.window for n, o in inputs.items() if o.window and rows > 1 and o.window.tests_along(axis)}
     often = {n for n, w in changing.items() if w.changes_along(axis, size) * rows * step > STEADY_CHANGES * size}
     # A join's own bounds are crossed once at most, however short its parts are.
-    parts = parts_of(program, masks, masks - {place for place in often if changing[place].derived})
+    parts = parts_of(program, masks, masks - {place for place in often if changing[place].choices})
     steady = tuple(n for n in changing if n not in often or any(n in part.masks for part in parts))
     amaxes = {place: operand for place, operand in enumerate(problem.operands) if operand.role == "amax"}
     moves = {n: fill_move(problem, operand, (axis, order[0]), unit, lead) for n, operand in (inputs | amaxes).items()}
     moves |= {place: replace(moves[place], uncut=(rows, moves[place].uncut[1])) for place in steady}
     uncut = gcd(unit, *(moves[mask].uncut[1] for part in parts for mask in part.masks))
     vectors = tuple(gcd(uncut, replace(result, alignment=VECTOR_BYTES).widest_vector(order[0])) for result in results)
-    tests = [(changing[place].derived, changing[place].bounds) for place in steady]
+    tests = [(changing[place].derived, changing[place].bounds, changing[place].table) for place in steady]
     watched = tuple(place for at, place in enumerate(steady) if tests[at] not in tests[:at])  # a mask has its part's
     columns = chunk, unit if lead is None else 1, first
     return Fill(program, parts, tuple(moves.items()), vectors, order, led, *columns, axis, rows, step, watched)

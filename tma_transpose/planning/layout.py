@@ -6,7 +6,7 @@ from tma_transpose.ir.integers import round_up
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.block_plan import plan_blocks
 from tma_transpose.planning.gpu import Gpu
-from tma_transpose.planning.moves import numbers_of
+from tma_transpose.planning.moves import Pattern
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_plan import plan_runs
@@ -24,9 +24,10 @@ def laid_out(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
 
 def _parameter_bytes(plan: Plan) -> int:
     """An upper bound: each tensor map may need 64 bytes of padding, and the first scalar 8."""
-    windows = sum(1 + len(list(numbers_of(operand.window))) for operand in plan.problem.operands if operand.window)
-    numbers = 2 * len(plan.problem.sizes) * len(plan.problem.operands) + windows
-    tensors = 8 * len(plan.problem.operands) + numbers * (8 if plan.kernel.wide_indices else 4)
+    windows = [Pattern.of(operand) for operand in plan.problem.operands if operand.window]
+    numbers = 2 * len(plan.problem.sizes) * len(plan.problem.operands) + sum(1 + one.numbers for one in windows)
+    pointers = len(plan.problem.operands) + sum(one.members for one in windows)
+    tensors = 8 * pointers + numbers * (8 if plan.kernel.wide_indices else 4)
     maps = sum(tensor_map is not None for tensor_map in plan.tensor_maps)
     scalars = 0
     for scalar in plan.problem.scalars:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tma_transpose.ir.dtypes import ITEMSIZES
-from tma_transpose.ir.integers import ceil_div
+from tma_transpose.ir.integers import ceil_div, ceil_power_of_two
 from tma_transpose.ir.problem import Operand, Problem, Role
 from tma_transpose.ir.symbols import gcd
 from tma_transpose.ir.windows import RAMP, Form, Window
@@ -20,6 +20,9 @@ class Pattern(NamedTuple):
     derived: tuple[tuple[Literals, bool], ...] = ()  # each with whether it is a ramp
     bounds: tuple[Literals, ...] = ()
     numbers: int = 0
+    members: int = 0  # that its table has room for
+    outer: Literals = ()
+    is_searched: bool = False  # its members lie side by side
 
     @classmethod
     def of(cls, operand: Operand) -> "Pattern":
@@ -27,7 +30,11 @@ class Pattern(NamedTuple):
             return cls(_literals(Form(operand.strides)))
         derived = tuple((_literals(form), divisor == RAMP) for form, divisor in window.derived)
         bounds = tuple(_literals(form) for form, _ in window.bounds)
-        return cls(_literals(window.address), derived, bounds, len(list(numbers_of(window))))
+        pattern = cls(_literals(window.address), derived, bounds, len(list(numbers_of(window))))
+        if (table := window.table) is None:
+            return pattern
+        members = ceil_power_of_two(len(table.members))
+        return pattern._replace(members=members, outer=_literals(table.outer), is_searched=bool(table.starts))
 
 
 def _literals(form: Form) -> Literals:
@@ -49,6 +56,9 @@ def numbers_of(window: Window) -> Iterator[int]:
     for form, size in window.bounds:
         yield from (*of_form(form), size)
     yield from of_form(window.address)
+    if table := window.table:
+        spare = ceil_power_of_two(len(table.members)) - len(table.members)
+        yield from (*of_form(table.outer), *table.starts, *table.starts[-1:] * spare)
 
 
 @dataclass(frozen=True)
@@ -95,7 +105,7 @@ class Move:
         rows, columns = (
             n if window.uncut_length(axis, n) == n else 1 for axis, n in zip(axes, neighbours, strict=True)
         )
-        rows = rows if window.derived else 1
+        rows = rows if window.choices else 1
         return cls(operand.name, operand.dtype, *way, Pattern.of(operand), vector < 0, (rows, columns))
 
     @property
@@ -108,13 +118,14 @@ class Move:
 
     @property
     def tests(self) -> int:
-        return len(self.window.bounds) + len(self.window.derived) if self.window else 0
+        return len(self.window.bounds) + len(self.window.derived) + bool(self.window.members) if self.window else 0
 
     def describe_plainly(self) -> str:
         if self.is_amax:
             return "one atomic maximum for each block"
         counts = {"bounds": self.window.bounds, "derived indices": self.window.derived} if self.window else {}
         through = "".join(f", {name}: {len(found)}" for name, found in counts.items() if found)
+        through += ", from a table of tensors" * bool(self.window and self.window.members)
         if self.role == "mask":
             return f"no access{through}"
         width = self.vector * self.spacing * self.itemsize

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ SCALAR_TYPES: dict[str, Any] = {
     "float64": ctypes.c_double,
 }
 Numbers = tuple[int, ...]
-# All that a launch takes from a shape: each operand's offset and its span, in bytes, and the numbers of each field.
+# All that a launch takes from a shape: each address's offset and its span, in bytes, and the numbers of each field.
 Geometry = tuple[Numbers, Numbers, tuple[Numbers, ...]]
 
 
@@ -32,7 +33,8 @@ class Arguments:
         self._parameters = parameters
         self._offsets, _, fields = self.planned = self.geometry_of(plan)
         index = ctypes.c_int64 if plan.kernel.wide_indices else ctypes.c_int32
-        slot = round_up(8 + ctypes.sizeof(index) * max(map(len, fields)), TENSOR_MAP_BYTES)
+        members = len(plan.problem.members)  # a table has room for less than twice its own
+        slot = round_up(8 + ctypes.sizeof(index) * max(map(len, fields)) + 16 * members, TENSOR_MAP_BYTES)
         self._memory = ctypes.create_string_buffer(slot * len(parameters) + TENSOR_MAP_BYTES)
         start = round_up(ctypes.addressof(self._memory), TENSOR_MAP_BYTES)
         places = range(start, start + slot * len(parameters), slot)
@@ -43,10 +45,15 @@ class Arguments:
         self._scalars: list[tuple[int, int, str]] = []
         placed = list(zip(places, parameters, strict=True))
         pointers = {one.index: ctypes.c_void_p.from_address(place) for place, one in placed if one.kind == "tensor"}
-        self._pointers = list(pointers.items())
+        self._pointers = [(members + operand, pointer) for operand, pointer in pointers.items()]
+        taken = count()
         for place, parameter in placed:
             if parameter.kind == "tensor":
                 self._fields.append((index * len(fields[len(self._fields)])).from_address(place + 8))
+                if (window := plan.problem.operands[parameter.index].window) and window.table:
+                    first = round_up(place + 8 + ctypes.sizeof(self._fields[-1]), 8)
+                    entries = range(first, first + 8 * len(window.table.members), 8)
+                    self._pointers += ((next(taken), ctypes.c_void_p.from_address(entry)) for entry in entries)
             elif parameter.kind == "tensor_map":
                 tensor_map = plan.tensor_maps[parameter.index]
                 assert tensor_map is not None
@@ -73,8 +80,12 @@ class Arguments:
                 fields += tensor_map.extents
             elif (scalar := problem.scalars[parameter.index]).position is None:
                 fields.append((scalar.value,))
-        spans = tuple(problem.span_of(operand) * operand.itemsize for operand in problem.operands)
-        return tuple(operand.offset for operand in problem.operands), spans, tuple(fields)
+        reaches = [(member.start * itemsize, member.span * itemsize) for member, itemsize in problem.members]
+        for operand in problem.operands:
+            is_read = not (operand.window and operand.window.table)
+            reaches.append((operand.offset, problem.span_of(operand) * operand.itemsize * is_read))
+        offsets, spans = zip(*reaches, strict=True)
+        return offsets, spans, tuple(fields)
 
     def reshape(self, geometry: Geometry) -> None:
         self._offsets, _, fields = geometry
@@ -82,8 +93,8 @@ class Arguments:
             field[:] = numbers
 
     def fill(self, addresses: Sequence[int], inputs: Sequence[Any]) -> None:
-        for operand, pointer in self._pointers:
-            pointer.value = addresses[operand] + self._offsets[operand]
+        for place, pointer in self._pointers:
+            pointer.value = addresses[place] + self._offsets[place]
         for place, position, dtype in self._scalars:
             _write_scalar(place, dtype, inputs[position])
 

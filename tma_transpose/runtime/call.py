@@ -37,7 +37,7 @@ class Call:
         self._launchers = [launch.Launcher(one, device, renderer) for one in self.plan.passes]
         self._results = analysis.results
         self.dtypes = [getattr(torch, result.tensor.dtype) for result in self._results]
-        self._sources = [operand.position for operand in self.plan.problem.inputs]
+        self._sources = self.plan.problem.sources
         self._has_targets = any(result.overwrites is not None or result.amax_dtype for result in self._results)
         self._order = [p for p in analysis.order or range(len(self._results)) if self._results[p].is_returned]
         self.layouts, self.geometries, self.in_step = self.measures_for(analysis, self.plan)
@@ -126,7 +126,7 @@ def _in_step(plan: Plan) -> Iterator[Numbers]:
     """
     problem, needs = plan.problem, plan.problem.program.loads_of_results
     for store, needed in zip(problem.outputs, needs, strict=True):
-        yield tuple(
+        yield (False,) * len(problem.members) + tuple(
             place in needed
             and (plan.params.method != "runs" or sum(place in other for other in needs) == 1)
             and not (store.role == "amax" or load.window)

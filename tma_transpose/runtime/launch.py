@@ -65,7 +65,7 @@ class Launcher:
         self._lock = threading.Lock()  # the arguments are shared, until the driver has copied them
 
     def __call__(self, addresses: Sequence[int], inputs: Sequence[Any] = (), geometry: Geometry | None = None) -> None:
-        """`addresses` has each operand's tensor's. Scalars are read from `inputs`. `geometry` is of another shape."""
+        """`addresses` are the sources', then the outputs'. Scalars are in `inputs`. `geometry` is of another shape."""
         with self._lock:
             self._config.stream = current_stream(self._device)
             self._cuda.cuCtxGetCurrent(self._current_pointer)

@@ -77,9 +77,12 @@ def _choose(tensors: dict[int, StandIn], graph: Graph, part: Part) -> tuple[list
     values = {place: x.read() for place, x in tensors.items()}
     free = [place for place, x in tensors.items() if x.home.memory is not None]
     known, lacking, reads = {values[place] for place in free}, list[int](), dict[Node, None]()
+    has_tables = False
     for place in (place for place in tensors if place not in free):
-        own = [node for node in beneath([values[place]], known) if node.origin and not node.origin.memory.is_number]
-        lacking += [place] * bool(own)
+        nodes = beneath([values[place]], known)
+        own = [node for node in nodes if node.origin and not node.origin.memory.is_number]
+        has_tables |= any(node.name == "table" for node in nodes)  # whose tensors might come back laid out unlike
+        lacking += [place] * bool(own or has_tables)
         reads |= dict.fromkeys(own)
         known.add(values[place])
     homes = {tensors[place].home.layout for place in lacking}
@@ -87,7 +90,7 @@ def _choose(tensors: dict[int, StandIn], graph: Graph, part: Part) -> tuple[list
     copied = sum(_bytes(node.shape, node.dtype) for node in reads if _is_shared(node, graph))
     # Of equals, the kernel stores a tensor as large as its result more cheaply than PyTorch copies one.
     rides_along = any(hint(x.numel()) == hint(graph.likes[part.outputs[0]].numel()) for x in homes)
-    if stored < copied or (stored == copied and rides_along):
+    if has_tables or stored < copied or (stored == copied and rides_along):
         return sorted(free + lacking), []
     return free, list(reads)
 

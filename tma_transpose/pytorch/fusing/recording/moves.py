@@ -13,6 +13,7 @@ from torch.nn.functional import interpolate
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.problem import dense_strides
 from tma_transpose.pytorch.cast import scaled_cast
+from tma_transpose.pytorch.fusing.recording.long_joins import laid_end_to_end, stacked
 from tma_transpose.pytorch.fusing.recording.miniatures import layout_of
 from tma_transpose.pytorch.fusing.recording.nodes import Node, Place
 from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage, moved, store_if_too_many
@@ -21,6 +22,9 @@ from tma_transpose.pytorch.permute import new_output
 from tma_transpose.runtime.torch_private import whole_dispatcher
 
 MOST_UPSAMPLED = 2**20  # along one axis
+# Each part of a short join has its own code. A longer one goes through tables where its parts are alike, and past the
+# second limit they are made so by earlier kernels.
+MOST_PARTS, MOST_UNLIKE_PARTS = 8, 32
 
 
 def _new(layout: Tensor, device: torch.device) -> StandIn:
@@ -53,16 +57,43 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return _joined(parts, dim, layout_of(torch.stack, shape, list(tensors), dim))
 
 
-def _joined(parts: Sequence[Tensor], dim: int, layout: Tensor) -> Tensor:
-    new, start = _new(layout, parts[0].device), 0
-    store_if_too_many([x.home for x in parts if isinstance(x, StandIn)])
+def _joined(parts: Sequence[Any], dim: int, layout: Tensor) -> Tensor:
+    new, dim, start = _new(layout, parts[0].device), dim % layout.dim(), 0
     for x in parts:
-        target = new.narrow(dim, start, x.shape[dim])
-        if (target.shape, target.device) != (x.shape, x.device):
+        if (x.device, *x.shape) != (new.device, *new.shape[:dim], x.shape[dim], *new.shape[dim + 1 :]):
             raise RuntimeError("the tensors to join differ in their other sizes, or in their devices")
-        target.copy_(x)
+    if len(parts) > MOST_PARTS and len(filled := [x for x in parts if x.numel()]) > MOST_PARTS:
+        if all(x.dtype == new.dtype for x in filled) and _join_by_tables(new, filled, dim):
+            return new
+        if len(filled) > MOST_UNLIKE_PARTS and _join_by_tables(new, [_stored_like(new, x) for x in filled], dim):
+            return new
+    store_if_too_many([x.home for x in parts])
+    for x in parts:
+        new.narrow(dim, start, x.shape[dim]).copy_(x)
         start += x.shape[dim]
     return new
+
+
+def _join_by_tables(new: StandIn, parts: Sequence[StandIn], dim: int) -> bool:
+    values = [x.read() for x in parts]
+    if value := stacked(values):
+        split: Any = new.view(*new.shape[:dim], len(parts), *parts[0].shape[dim:])
+        split.movedim(dim, 0).write(value)
+    elif value := laid_end_to_end(values, dim):
+        new.write(value)
+    return value is not None
+
+
+def _stored_like(whole: Tensor, x: StandIn) -> StandIn:
+    """In memory, with the dtype and the order of axes of the whole."""
+    strides = dense_strides(x.shape, sorted(range(x.dim()), key=lambda dim: -whole.stride(dim)))
+    is_laid_out = all(
+        size == 1 or own == wanted for size, own, wanted in zip(x.shape, x.stride(), strides, strict=True)
+    )
+    if not is_laid_out or x.dtype != whole.dtype or x.is_conj() or x.is_neg() or x.home.written:
+        x = _new(meta(x.shape, strides, whole.dtype), x.device).copy_(x)  # type: ignore[assignment]
+    x.home.store()
+    return x
 
 
 def _pad(x: Tensor, pads: Sequence[int], value: Any = 0) -> Tensor:

@@ -85,6 +85,7 @@ class Node:
       or row-major if that is None. With `is_partial` it fills only some of `read`, and `around`, if any, the rest.
     - fold (value, place, axis, slope): the value padded from its own elements, with `place.start` before it.
     - choice (value, read, written, around): the value wherever `read` lies within `written`, and `around` elsewhere.
+    - table (axis, order, loads...): those joined along the axis, all dense in that order; or with no axis, stacked.
     """
 
     name: str
@@ -115,6 +116,8 @@ class Node:
 def _effort_of(node: Node) -> Effort:
     if node.name == "load":
         return Effort(frozenset({(node.args[0], hash(hint(node.args[1])))}))
+    if node.name == "table":  # one operand, and constant only if all its tensors are
+        return min(node.sources, key=lambda load: load.is_constant).effort
     efforts = [source.effort for source in node.sources] or [Effort()]
     loads, (depth, cost, rework) = [e.loads for e in efforts], map(max, zip(*(e[1:] for e in efforts), strict=True))
     if node.name not in ("move", "fold"):

@@ -45,8 +45,9 @@ class Translation:
         self.device, self._arguments = (plain or quantized)[0].device, list[Any]()
         self._expressions, self._values, self._positions = Expressions(), dict[Node, Value](), dict[Given, int]()
         self._is_copy = not amaxes and all(node.name == "load" or _is_plain_move(node) for node in used)
-        self._only_adds = all(node.name in ("load", "move", "store", "add", "gelu") for node in nodes)
-        for node in (node for node in used if node.name != "quantize" and not _holds_a_number(node)):
+        self._only_adds = all(node.name in ("load", "table", "move", "store", "add", "gelu") for node in nodes)
+        in_tables = {load for node in used if node.name == "table" for load in node.sources}
+        for node in (n for n in used if n.name != "quantize" and not _holds_a_number(n) and n not in in_tables):
             self._value(node)  # sources first, so that it never goes deep
         results, stores = list[Result](), list[tuple[Value, TensorInfo]]()
         for store in plain:
@@ -99,6 +100,9 @@ class Translation:
             return replace(self._scalar(node.args[0], self._held(node.dtype)), shape=node.shape)
         if node.name in POINTWISE:
             return self._compute(node)
+        if node.name == "table":
+            axis, order, *loads = node.args
+            return self._expressions.table(list(map(self._tensor, loads)), axis, order)
         value = self._value(node.args[0])
         if node.name == "cast":
             return value
@@ -116,18 +120,24 @@ class Translation:
         return self._expressions.place(value, stages, self._value(around))
 
     def _load(self, node: Node) -> Value:
-        (memory, (_, strides, start)), dtype = node.args, self._dtype(node.dtype)
+        memory = node.args[0]
+        if (memory.device != self.device or memory.is_number) and not memory.rank and memory.dtype == node.dtype:
+            scalar = self._expressions.scalar(Scalar(self._dtype(node.dtype), self._position(memory)), True)
+            return replace(scalar, shape=node.shape)
+        return self._expressions.load(*self._tensor(node))
+
+    def _tensor(self, load: Node) -> tuple[int, TensorInfo, int]:
+        memory, (_, strides, start) = load.args
+        if memory.device != self.device or memory.is_number:
+            raise Unsupported("its tensors are not all on one device")
+        if memory.alignment < load.dtype.itemsize:
+            raise Unsupported(f"it views a tensor as {load.dtype}, for which that is not aligned")
+        return self._position(memory), TensorInfo(load.shape, strides, self._dtype(load.dtype), memory.alignment), start
+
+    def _position(self, memory: Given) -> int:
         if memory not in self._positions:
             self._positions[memory] = self._argument(memory)
-        if memory.device != self.device or memory.is_number:
-            if memory.rank or memory.dtype != node.dtype:
-                raise Unsupported("its tensors are not all on one device")
-            scalar = self._expressions.scalar(Scalar(dtype, self._positions[memory]), is_cpu_tensor=True)
-            return replace(scalar, shape=node.shape)
-        if memory.alignment < node.dtype.itemsize:
-            raise Unsupported(f"it views a tensor as {node.dtype}, for which that is not aligned")
-        tensor = TensorInfo(node.shape, strides, dtype, memory.alignment)
-        return self._expressions.load(self._positions[memory], tensor, start)
+        return self._positions[memory]
 
     def _scalar(self, number: Any, dtype: str) -> Value:
         if type(number) is not Late or dtype not in ("float32", "float64"):  # a launch rounds to those by itself
@@ -179,7 +189,7 @@ def _holds_a_number(node: Node) -> bool:
 
 
 def _is_plain_move(node: Node) -> bool:
-    return node.name == "fold" or (node.name == "move" and node.args[-1] is None)
+    return node.name in ("fold", "table") or (node.name == "move" and node.args[-1] is None)
 
 
 def _number_in(x: Any) -> Any:
