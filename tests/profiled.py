@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from quantizing import BLOCKS
 from support import CONFLICTED, FP8, ONE_OF_EACH_SIZE, SETTINGS, T
+from torch.nn.functional import pad
 
 import tma_transpose as tt
 from tma_transpose.planning.params import TransposeParams
@@ -29,8 +30,28 @@ def fused(x, y, bias):
     return [T(total), total.to(FP8)]
 
 
-def staged(x):
+def rolled(x):
     return T(torch.cat([x.flip(1), x[:56].roll(8, 0)]))
+
+
+def bordered(x):
+    return T(pad(x, (1, 1, 4, 4)))
+
+
+def interleaved(x):
+    return T(torch.stack([x[:, 0::2] - x[:, 1::2], x[:, 1::2]], -1).flatten(1))
+
+
+def reflected(x):
+    return T(pad(x[None], (2, 3, 4, 4), "reflect")[0].tril(9))
+
+
+def joined(*parts):
+    return T(torch.cat(parts, 1))
+
+
+def joined_and_quantized(*parts):
+    return tt.quantize(torch.cat(parts, 1), (1, 128))
 
 
 def grouped(block, x, offsets):
@@ -44,6 +65,10 @@ def delayed(x, amax):
 def bank_calls(device):
     for dtype, params in BANK_CASES:
         yield T, [torch.zeros(BANK_SHAPE, device=device).to(dtype)], params
+    for body, shape in ((joined, BANK_SHAPE), (interleaved, BANK_SHAPE), (bordered, (504, 510))):
+        for dtype in (torch.uint8, torch.bfloat16, torch.float32):
+            x = torch.zeros(shape, device=device, dtype=dtype)
+            yield body, [x, x.clone()] if body is joined else [x], {"method": "runs"}
     for block, dtype in (((1, 128), torch.bfloat16), ((1, 32), torch.float32), ((128, 128), torch.float16)):
         yield partial(tt.quantize, block=block), [torch.zeros(BANK_SHAPE, device=device, dtype=dtype)], {}
 
@@ -64,7 +89,16 @@ def family_calls(device):
             yield T, tensors(shape, dtype=dtype), {"method": "runs", "use_tma_load": bulk}
     for bulk in (False, True):
         yield fused, tensors((201, 147), (201, 147), (1, 147)), {"method": "runs", "use_tma_load": bulk}
-    yield staged, tensors((200, 144)), {}
+    # Windows: bounds, quotients, ramps, parts, stepped vectors, and both kinds of table.
+    for method in ("tma", "registers", "runs"):
+        for body in (rolled, bordered, interleaved, reflected):
+            yield body, tensors((200, 144)), {"method": method}
+        for widths in ([24] * 9, range(8, 96, 8)):
+            yield joined, tensors(*((200, width) for width in widths)), {"method": method}
+    yield bordered, tensors((201, 147), dtype=torch.uint8), {"method": "runs"}
+    for widths in ([136, 72], [24] * 9, range(3, 14)):
+        yield joined_and_quantized, tensors(*((200, width) for width in widths)), {}
+    yield delayed, [*tensors((201, 147)), torch.zeros((), device=device)], {"method": "runs"}
     # Stored runs over several axes, whole rows with both ends cut, and 16-byte elements.
     for shape, dims in (((5, 3, 7, 40), (3, 2, 1, 0)), ((33, 9, 200), (2, 1, 0)), ((9, 70, 8), (1, 0, 2))):
         for dtype, run in ((FP8, 32), (torch.bfloat16, 128)):

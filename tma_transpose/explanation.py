@@ -125,7 +125,7 @@ def explain(
 
     try:
         card = choose_gpu(gpu, inputs)
-        found = survey(fd_or_fn, inputs, lambda analysis: explained(analysis.problem))
+        found = survey(fd_or_fn, inputs, lambda analysis: explained(analysis.problem), given)
         left = tuple(found.left_to_pytorch)
         largest, kernels = found.largest[0].problem, tuple(explained(one.problem) for one, _ in found.kernels)
         return replace(explained(largest), candidates=_cheapest(largest, card), kernels=kernels, left_to_pytorch=left)

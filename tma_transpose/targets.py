@@ -10,6 +10,7 @@ from tma_transpose.errors import Unsupported
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer
+from tma_transpose.planning.params import TransposeParams
 from tma_transpose.pytorch.fuse import Fused
 
 Kernel = tuple[Analysis, Sequence[Any]]  # with its arguments
@@ -32,27 +33,35 @@ class Survey:
         return max(self.kernels or self.slower, key=lambda kernel: kernel[0].problem.moved_bytes)
 
 
-def survey(target: Any, inputs: Sequence[Any], check: Callable[[Analysis], object] = lambda _: None) -> Survey:
-    """`check` may refuse a kernel of a function, which is then divided, or left to PyTorch."""
+def survey(
+    target: Any,
+    inputs: Sequence[Any],
+    check: Callable[[Analysis], object] = lambda _: None,
+    params: TransposeParams | None = None,
+) -> Survey:
+    """`check` may refuse a kernel of a function, which is then divided, or left to PyTorch.
+
+    With `params`, as in a call, nothing is divided or declined for its speed.
+    """
     if isinstance(inputs, Tensor):
         raise TypeError("inputs must be a list or a tuple of the arguments, not one tensor")
     if callable(target):
         from tma_transpose.pytorch.fusing.inspecting import inspect_function  # loads Dynamo
 
-        fn, takes_all = (target.fn, target.strict or bool(target.params)) if type(target) is Fused else (target, False)
-        found = inspect_function(fn, inputs, takes_all, check)
+        fn, is_strict = (target.fn, target.strict) if type(target) is Fused else (target, False)
+        found = inspect_function(fn, inputs, params or getattr(target, "params", None), is_strict, check)
         kernels, slower = ([(k.analysis, k.given) for k in dry] for dry in (found.kernels, found.slower))
         return Survey(kernels, list(dict.fromkeys(map(str, found.refusals))), slower)
     if not hasattr(target, "fusion"):
         raise TypeError(f"expected a FusionDefinition or a function, and got a {type(target).__name__}")
     from tma_transpose.nvfuser.scheduled import ScheduledFusion  # loads nvFuser
 
-    return Survey([ScheduledFusion(target).analyze(inputs)])
+    return Survey([ScheduledFusion(target, declines=not params).analyze(inputs)])
 
 
 def analyze_target(target: Any, inputs: Sequence[Any]) -> Kernel:
-    """Its largest kernel."""
-    return survey(target, inputs).largest
+    """Its largest kernel, as it is where parameters are given."""
+    return survey(target, inputs, params=TransposeParams()).largest
 
 
 def renderer_of(target: Any) -> Renderer:

@@ -34,6 +34,11 @@ def test_the_watched_programs_cover_every_family():
     found = plans(family_calls)
     assert {plan.params.method for plan in found} == {"tma", "registers", "runs", "blocks"}
     runs = [plan.kernel for plan in found if plan.params.method == "runs"]
+    fills = [kernel.fill for kernel in runs if kernel.fill]
+    moves = [move for fill in fills for _, move in fill.moves]
+    assert any(fill.lead for fill in fills) and any(fill.steady for fill in fills)
+    assert any(move.is_amax for move in moves) and any(move.spacing > 1 for move in moves)
+    assert {move.window.is_searched for move in moves if move.window and move.window.members} == {False, True}
     assert {kernel.bulk for kernel in runs} == {False, True}
     assert {bool(s.halo) for kernel in runs for s in kernel.stores if s.shift_step < s.vector} == {False, True}
     assert {len(store.order) for kernel in runs for store in kernel.stores} >= {1, 2, 4} and {

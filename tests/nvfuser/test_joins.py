@@ -9,6 +9,7 @@ from support import FIRST_SEED, T, assert_identical, random_bits
 from torch.nn.functional import pad
 
 import tma_transpose as tt
+from tma_transpose.nvfuser.flag import _prepare
 from tma_transpose.nvfuser.native import NVFUSER_DTYPES
 
 
@@ -90,6 +91,16 @@ def test_results_that_share_only_a_broadcast_input(shape, kernel, device, flag, 
     tt.explain(fd, [x, y, b])  # it renders anew, whatever is cached
     assert ("nvFuser cannot lower it" in caplog.text) == (kernel == "tiles")
     assert launches.names == [f"tma_transpose_{kernel}"] and len(launches[0].problem.outputs) == 2
+
+
+def test_the_flag_declines_scattered_loads_and_schedule_takes_them(device, launches):
+    x = torch.randn(640, 512, device=device)
+    fd = define(lambda x: P(ops.reshape(ops.permute(x, [1, 0]), [640, 512])), x)
+    assert "two kernels are faster" in tt.explain(fd, [x]).reason
+    with pytest.raises(tt.Unsupported, match="two kernels are faster"):
+        _prepare(fd, [x], None, (), ())
+    assert_identical(*tt.schedule(fd, [x])(x), T(x.T.reshape(640, 512)))
+    assert_one_kernel_with_windows(launches)
 
 
 def random_join(generator, device):

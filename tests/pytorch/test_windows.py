@@ -89,6 +89,27 @@ def test_tiny_matrices_share_a_block(function, shape):
     assert plan.params.method == "runs" and math.prod(plan.kernel.tile) >= 256
 
 
+def reshaped_between(x):
+    return T(x.T.reshape(x.shape))
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "kernels"),
+    [
+        (reshaped_between, (640, 512), 2),
+        (reshaped_between, (160, 128), 1),
+        (reshaped_between, (1024, 512), 1),
+        (lambda x: x.T.reshape(x.shape) * 2, (640, 512), 1),
+        (lambda x: T(x[:, ::16].roll(3, 1)), (640, 4096), 1),
+    ],
+    ids=["scattered", "small", "comes to strides", "one transpose", "sparse"],
+)
+def test_scattered_loads_take_two_kernels(function, shape, kernels, device, launches):
+    x = torch.randn(shape, device=device)
+    assert_identical(tt.fuse(function, strict=True)(x), function(x))
+    assert len(launches) == len(tt.explain(function, [x]).kernels) == kernels
+
+
 @pytest.mark.parametrize("shape", [(67, 131), (3, 33, 45)])
 def test_the_run_kernel_takes_an_amax(shape, device, launches):
     x, amax = torch.randn(shape, device=device).bfloat16(), torch.zeros((), device=device)

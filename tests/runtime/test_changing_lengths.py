@@ -9,6 +9,7 @@ import torch
 from emulator import Unlaunched
 from functions import random_function
 from support import FIRST_SEED, FP8, Guarded, T, assert_identical, meta, plan_of, random_bits
+from torch.nn.functional import pad
 
 import tma_transpose as tt
 from tma_transpose.planner import make_plan
@@ -52,6 +53,18 @@ def test_every_length_up_to_four_thousand_takes_at_most_eight(name, seed, kernel
     for length in lengths if seed is None else random.Random(seed).sample(lengths, len(lengths)):
         call(whole[:length])
     assert len(kernels) == len(lengths) and len(set(kernels)) <= 8
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: T(torch.cat([x[:77] * 2, x])), lambda x: T(pad(x, (0, 0, 1, 1)))],
+    ids=["join", "pad"],
+)
+def test_a_joined_or_padded_axis_takes_at_most_seven(function, kernels):
+    fused, whole = tt.fuse(function, strict=True), rows(4000, 4096)
+    for length in random.Random(0).sample(range(78, 4001), 200):
+        fused(whole[:length])
+    assert len(kernels) == 200 and len(set(kernels)) <= 7
 
 
 def test_shapes_that_differ_in_several_axes_keep_their_own(kernels):

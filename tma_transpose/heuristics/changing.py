@@ -53,7 +53,10 @@ def _at_typical_length(problem: Problem, own: Plan) -> Problem:
         """An axis that lies outside the changing one follows it."""
         inside = operand.strides[axis] * length
         strides = (s // length * typical if inside and s % inside == 0 else s for s in operand.strides)
-        return replace(operand, strides=tuple(strides))
+        window = operand.window
+        if window and inside:
+            window = replace(window, elements=window.elements * typical // length)
+        return replace(operand, strides=tuple(strides), window=window)
 
     sizes = *problem.sizes[:axis], typical, *problem.sizes[axis + 1 :]
     return replace(problem, sizes=sizes, operands=tuple(map(stretched, problem.operands)))

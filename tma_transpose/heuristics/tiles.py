@@ -61,8 +61,8 @@ class Operands:
 def stays_in_registers(problem: Problem) -> bool:
     """Whether it transposes nothing, and no run kernel competes. Small blocks then gain 1 to 3 points.
 
-    A run kernel follows no stages. It gathers anew for each output, which loses up to 12 points where all have whole
-    vectors in rows of more than two sectors, and in matrices that fill a block.
+    A run kernel gathers anew for each output, which loses up to 12 points where all have whole vectors in rows of more
+    than two sectors, and in matrices that fill a block. With windows the blocks are small too, and the price decides.
     """
     if is_transpose(problem):
         return False
@@ -160,7 +160,7 @@ def _special_sub_tile(
     if params.given().keys() & {"elements_per_chunk", "sub_tile_width", "chunks_per_thread"}:
         return params
     if not is_transpose(problem):
-        # Stages leave an SM little time, and two rows share most of their indices: 10 points on an H200.
+        # Windows leave an SM little time, and two rows share most of their indices: 10 points on an H200.
         has_room = tile1 * operands.widest_free >= LINE_BYTES and tile2 >= SWIZZLE_ROWS
         is_paired = has_room and any(operand.window for operand in problem.inputs)
         return params.filled(sub_tile_width=gcd(problem.sizes[-2], 2) if is_paired else 1)

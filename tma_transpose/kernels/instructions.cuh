@@ -24,7 +24,8 @@ __device__ inline bool isElected() {
 }
 
 // The assembler makes this a predicate, and tests seven bits of a mask at once. C++ gives two instructions more.
-#define IF_SET(mask, bit) ".reg .pred set; .reg .b32 found; and.b32 found, " mask ", " bit "; setp.ne.u32 set, found, 0; @set "
+#define IF_SET(mask, bit) \
+  ".reg .pred set; .reg .b32 found; and.b32 found, " mask ", " bit "; setp.ne.u32 set, found, 0; @set "
 
 __device__ inline void addIfSet(unsigned& sum, int addend, unsigned mask, unsigned bit) {
   asm("{" IF_SET("%2", "%3") "add.s32 %0, %0, %1;}" : "+r"(sum) : "r"(addend), "r"(mask), "r"(bit));

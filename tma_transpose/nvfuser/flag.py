@@ -104,7 +104,7 @@ def _first_sight(fd: Any) -> ScheduledFusion | str:
         fd.fec = nv.FusionExecutorCache(fd._fusion)
         del fd._fusion
     try:
-        _scheduled[fd] = ScheduledFusion(fd)
+        _scheduled[fd] = ScheduledFusion(fd, declines=True)
         bypassed.add(fd.fec)
     except Unsupported as refusal:
         _scheduled[fd] = str(refusal)

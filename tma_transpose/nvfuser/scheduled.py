@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tma_transpose.errors import InputMismatch, KernelFault, Unsupported
+from tma_transpose.heuristics.candidates import refuse_scattered
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.nvfuser.fusion_analysis import analyze_fusion
 from tma_transpose.nvfuser.graph import Graph, read_graph
@@ -29,11 +30,12 @@ class ScheduledFusion:
 
     plan: Plan  # for the inputs that `schedule` was given
 
-    def __init__(self, definition: Any, params: TransposeParams | None = None) -> None:
+    def __init__(self, definition: Any, params: TransposeParams | None = None, declines: bool = False) -> None:
+        """With `declines` it refuses what stock nvFuser does faster."""
         if getattr(definition, "fusion", None) is None:
             raise Unsupported("it is not a finished FusionDefinition")
         self._graph: Graph = read_graph(definition.fusion)
-        self._classes = ShapeClasses(params)
+        self._classes, self._declines = ShapeClasses(params), declines
         self._shape_scalars = self._graph.shape_scalars
         self._calls = lru_cache(REMEMBERED_SHAPES)(self._plan_call)
 
@@ -51,7 +53,7 @@ class ScheduledFusion:
 
     def analyze(self, inputs: Iterable[Any]) -> tuple[Analysis, list[Any]]:
         arguments, key = self._read(inputs)
-        return analyze_fusion(self._graph, _described(key)), arguments
+        return self._analysis_of(key), arguments
 
     def _read(self, inputs: Iterable[Any]) -> tuple[list[Any], tuple[Any, ...]]:
         arguments: list[Any] = []
@@ -91,9 +93,13 @@ class ScheduledFusion:
 
     def _analyze(self, *parts: Any) -> Analysis:
         *tensors, scalars = parts
-        return analyze_fusion(
-            self._graph, _described([x or scalar for x, scalar in zip(tensors, scalars, strict=True)])
-        )
+        return self._analysis_of([x or scalar for x, scalar in zip(tensors, scalars, strict=True)])
+
+    def _analysis_of(self, key: Sequence[Any]) -> Analysis:
+        analysis = analyze_fusion(self._graph, _described(key))
+        if self._declines:
+            refuse_scattered(analysis.problem)
+        return analysis
 
     def _device(self, key: tuple[Any, ...]) -> torch.device:
         """Inputs of the wrong number or kind are left to the analysis."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tma_transpose.errors import InvalidParams, KernelFault, SetupError, Unsupported
 from tma_transpose.ir.analysis import Analysis
+from tma_transpose.planning.params import TransposeParams
 from tma_transpose.pytorch.fusing.capture.following import Follower
 from tma_transpose.pytorch.fusing.planners import Inspector
 from tma_transpose.pytorch.fusing.recording.trees import mapped
@@ -28,10 +29,14 @@ class _Computed(torch.autograd.Function):
 
 
 def inspect_function(
-    fn: Callable[..., Any], inputs: Sequence[Any], is_strict: bool, check: Callable[[Analysis], object]
+    fn: Callable[..., Any],
+    inputs: Sequence[Any],
+    params: TransposeParams | None,
+    is_strict: bool,
+    check: Callable[[Analysis], object],
 ) -> Inspector:
     """It works on copies of the tensors, which may be on any device. `check` may refuse a kernel."""
-    inspector, copies = Inspector(is_strict, check), dict[int, Tensor]()
+    inspector, copies = Inspector(params, is_strict, check), dict[int, Tensor]()
 
     def copied(x: Tensor) -> Tensor:
         if type(x) in PLAIN_TYPES and not (x.is_meta or x.is_sparse or is_lazy(x)) and id(x) not in copies:

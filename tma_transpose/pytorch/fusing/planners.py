@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from tma_transpose.errors import NoKernels
+from tma_transpose.heuristics.candidates import refuse_scattered
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100
 from tma_transpose.planning.params import TransposeParams
+from tma_transpose.pytorch.fusing.recording.outline import Forms, Numbers
 from tma_transpose.pytorch.fusing.recording.scheduling import Launch
 from tma_transpose.pytorch.fusing.recording.translation import translate
 from tma_transpose.pytorch.portable import has_kernels
 from tma_transpose.runtime.call import Call
-from tma_transpose.runtime.shape_classes import ShapeClasses
+from tma_transpose.runtime.shape_classes import Analyze, ShapeClasses
 
 
 class Planner:
@@ -28,8 +30,10 @@ class Planner:
     def __init__(self, params: TransposeParams | None, is_strict: bool, note: Callable[[Exception], None]) -> None:
         self.params, self.is_strict, self.note = params, is_strict, note
         self.takes_slower_runs = is_strict or params is not None
-        self.forward, self.backward, self.any_speed = (
-            partial(_call_for, ShapeClasses(one)) for one in (params, None, TransposeParams(method="registers"))
+        self._translate = translate if params else _translate_if_best
+        self.forward = partial(_call_for, self._translate, ShapeClasses(params))
+        self.backward, self.any_speed = (
+            partial(_call_for, translate, ShapeClasses(one)) for one in (None, TransposeParams(method="registers"))
         )
 
     @property
@@ -38,17 +42,24 @@ class Planner:
         return self.is_strict or self.only_asks
 
     def dry(self, launch: Launch) -> "DryKernel":
-        self.check(analysis := translate(launch.numbers, launch.forms))
+        self.check(analysis := self._translate(launch.numbers, launch.forms))
         return DryKernel(analysis, launch.device)
 
     def check(self, analysis: Analysis) -> None:
         make_plan(analysis.problem, H100, self.params)
 
 
-def _call_for(classes: ShapeClasses, launch: Launch) -> Call:
+def _translate_if_best(numbers: tuple[Numbers, Numbers], forms: Forms) -> Analysis:
+    """A run that is refused is divided."""
+    analysis = translate(numbers, forms)
+    refuse_scattered(analysis.problem)
+    return analysis
+
+
+def _call_for(analyze: Analyze, classes: ShapeClasses, launch: Launch) -> Call:
     if not has_kernels(launch.device):
         raise NoKernels(f"a result is on {launch.device}, which has no TMA kernels")
-    return classes.call_for(launch.device, translate, [launch.numbers], launch.forms)
+    return classes.call_for(launch.device, analyze, [launch.numbers], launch.forms)
 
 
 @dataclass
@@ -78,9 +89,9 @@ class Inspector(Planner):
 
     only_asks = True
 
-    def __init__(self, is_strict: bool, check: Callable[[Analysis], object]) -> None:
+    def __init__(self, params: TransposeParams | None, is_strict: bool, check: Callable[[Analysis], object]) -> None:
         self.refusals: list[Exception] = []
-        super().__init__(None, is_strict, self.refusals.append)
+        super().__init__(params, is_strict, self.refusals.append)
         self.kernels: list[DryKernel] = []
         self.slower: list[DryKernel] = []
         self._check = check

@@ -86,7 +86,7 @@ def _join_by_tables(new: StandIn, parts: Sequence[StandIn], dim: int) -> bool:
 
 def _stored_like(whole: Tensor, x: StandIn) -> StandIn:
     """In memory, with the dtype and the order of axes of the whole."""
-    strides = dense_strides(x.shape, sorted(range(x.dim()), key=lambda dim: -whole.stride(dim)))
+    strides = dense_strides(x.shape, sorted(range(x.dim()), key=whole.stride().__getitem__, reverse=True))
     is_laid_out = all(
         size == 1 or own == wanted for size, own, wanted in zip(x.shape, x.stride(), strides, strict=True)
     )
