@@ -44,10 +44,12 @@ static void waitUntilBoxesAreRead() { finishStores(); }
 static float maxOrNan(float a, float b) { return a != a || b != b ? NAN : a > b || (a == b && signbit(b)) ? a : b; }
 static float minOrNan(float a, float b) { return -maxOrNan(-a, -b); }
 static unsigned joined(unsigned short low, unsigned short high) { return low | unsigned(high) << 16; }
+static unsigned short halfOf(unsigned word, bool isHigh) { return word >> 16 * isHigh; }
 static unsigned maxOfPairs(unsigned a, unsigned b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 static float roughExp2(float x) { return exp2f(x); }
 static float roughInverse(float x) { return 1 / x; }
 static float floatOfHalf(unsigned short bits) { return __half::decoded(bits); }
+static float floatOfBFloat(unsigned short bits) { return __bfloat::decoded(bits); }
 static unsigned halvesOfE4M3s(unsigned short pair) { return __half::pair(__e4m3::decoded(pair), __e4m3::decoded(pair >> 8)); }
 static unsigned pairOfHalves(float low, float high) { return __half::pair(low, high); }
 static unsigned pairOfBFloats(float low, float high) { return __bfloat::pair(low, high); }

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from functions import facts_of
-from support import FP8, T, agrees_with_eager, meta
+from support import FP8, T, agrees_with_eager, assert_identical, meta
 from torch import nn
 from torch.nn import functional as F
 
@@ -329,3 +329,18 @@ def scripted_helper(x: torch.Tensor) -> torch.Tensor:
 def test_torchscript_takes_the_original():
     x = torch.randn(4, 6)
     assert torch.equal(torch.jit.script(Affine())(x), x.T * 2 + 1)
+
+
+@pytest.mark.parametrize(
+    "total",
+    [
+        lambda xs: reduce(torch.add, (x * 2 for x in xs)),
+        lambda xs: reduce(torch.maximum, map(torch.neg, xs)),
+        lambda xs: sum(x * y for x, y in zip((-x for x in xs), xs, strict=True)),
+        lambda xs: next(x + 1 for x in xs),
+    ],
+)
+def test_a_builtin_that_takes_a_generator_leaves_one_kernel(total, device, launches):
+    inputs = [torch.randn(24, 40, device=device) for _ in range(3)]
+    assert_identical(tt.fuse(lambda xs: T(total(xs)), strict=True)(inputs), T(total(inputs)))
+    assert len(launches) == 1

@@ -5,9 +5,9 @@ The figures are shares of copy speed on an H100.
 
 from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.ir.problem import Problem
+from tma_transpose.planning.block_kernel import registers_of
 from tma_transpose.planning.block_plan import arranged_blocks, block_parts
 from tma_transpose.planning.gpu import SECTOR_BYTES
-from tma_transpose.planning.moves import Move
 from tma_transpose.planning.params import TransposeParams
 
 FIELDS = ("tile_order", "resident_blocks")
@@ -28,7 +28,7 @@ def choose_blocks(problem: Problem, params: TransposeParams) -> TransposeParams:
     problem, moves, sides = arranged_blocks(problem)
     outputs = [place for place, move in enumerate(moves) if move and move.is_output]
     loaded = max(
-        sum(_registers(moves[n]) for n in (*part.program.loads, *outputs)) for part in block_parts(problem, moves)
+        sum(registers_of(moves[n]) for n in (*part.program.loads, *outputs)) for part in block_parts(problem, moves)
     )
     if loaded > SPILLING_REGISTERS and any(operand.window for operand in problem.inputs):
         raise Unsupported("its pads or joins would load more before `quantize` than a thread's registers hold")
@@ -42,8 +42,3 @@ def choose_blocks(problem: Problem, params: TransposeParams) -> TransposeParams:
         tile_order="output" if is_cut else "input",
         resident_blocks=RESIDENT_BLOCKS - (loaded > MAX_LOADED_REGISTERS or holds_floats),
     )
-
-
-def _registers(move: Move | None) -> int:
-    is_whole = move and move.has_swizzled_axis and move.has_free_axis and move.role == "values"
-    return 64 // move.vector * max(move.vector * move.itemsize // 4, 1) if move and is_whole else 0

@@ -74,7 +74,7 @@ OPERATIONS = {
     **{name: _op(1, 50, FLOATS, name + "({0})") for name in ("erfc", "erfinv", "erfcinv")},
     "lgamma": _op(1, 200, FLOATS, "lgamma({0})"),
     "atan2": _op(2, 50, FLOATS, "atan2({0}, {1})"),
-    "sigmoid": _op(1, 18, FLOATS, "inverse(onePlus(exp(negated({0}))))", complex="logistic({0})"),
+    "sigmoid": _op(1, 14, INEXACT, "logistic({0})"),
     "silu": _op(1, 20, INEXACT, "quotient({0}, onePlus(exp(negated({0}))))"),
     "bfloat_silu": _op(1, 6, FLOATS, "bfloatSilu({0})"),
     "half_gelu": _op(1, 17, FLOATS, "halfGelu({0})"),

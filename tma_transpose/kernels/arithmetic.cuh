@@ -116,6 +116,15 @@ template <class T> __device__ inline T madeFinite(T x, T nan, T highest, T lowes
   return x != x ? nan : !isinf(x) ? x : x > 0 ? highest : lowest;
 }
 
+// The steps of 1 / (1 + exp(-x)) without its branch, which would keep elements from overlapping. A quarter of the sum
+// has a normal reciprocal. Where it is infinite, the error is NaN, and the maximum drops that.
+__device__ inline float logistic(float x) {
+  float quarter = fmaf(expf(-x), 0.25f, 0.25f), rough = roughInverse(quarter);
+  return times(fmaf(rough, fmaxf(fmaf(-quarter, rough, 1.f), -1.f), rough), 0.25f);
+}
+
+__device__ inline double logistic(double x) { return 1 / (1 + exp(-x)); }
+
 // Good to 2^-16. On Hopper it rounds as eager's silu does, for every bfloat16, in a third of the instructions.
 // The quarters keep the reciprocal normal until the exponential overflows, where eager gives a zero too.
 __device__ inline float bfloatSilu(float x) {

@@ -33,6 +33,7 @@ def block_source(kernel: BlockKernel) -> Source:
         "PowerOfTwo": recipe.power_of_two,
         "Swizzle": recipe.swizzle,
         "Measures": kernel.job == "measure",
+        "RowsAtOnce": kernel.rows_at_once,
         "HasParts": bool(kernel.parts),
         "Grouped": kernel.offsets is not None,
         "HalfPlaneBytes": PLANE_BYTES[2],

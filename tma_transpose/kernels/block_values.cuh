@@ -34,11 +34,12 @@ template <class Move> struct Input : Operand<Move> {
   typename Base::Access held[Base::kLines][Base::kAccesses];
 
   // Past an edge it reads the last vector again, which spares every load a branch.
-  __device__ void load(const Tile& tile) {
+  __device__ void load(const Tile& tile, int firstRow = 0) {
     Index last[] = {this->tensor.sizes[kSwizzled] - (Base::kCrossing ? Move::kVector : 1),
                     this->tensor.sizes[kFree] - (Base::kCrossing ? 1 : Move::kVector)};
     FOR_RANGE(line, 0, Base::kLines) FOR_RANGE(access, 0, Base::kAccesses) {
       int along = access * Move::kVector;
+      if (Base::kLines > 1 && (line < firstRow || line >= firstRow + kRowsAtOnce)) continue;
       if constexpr (Move::kHasWindow) {
         held[line][access] = Base::load(this->tensor, cornerOf(tile, last), line, along);
       } else {
@@ -58,7 +59,7 @@ template <class Move> struct Output : Operand<Move> {
   using Base = Lines<Move>;
   typename Move::Value values[kSub][kSub];
 
-  __device__ void load(const Tile&) const {}
+  __device__ void load(const Tile&, int = 0) const {}
   __device__ auto& at(int row, int column) { return Base::kCrossing ? values[column][row] : values[row][column]; }
 
   __device__ void store(const Tile& filled) const {
@@ -80,26 +81,33 @@ struct Values {
   unsigned registers[kSub][kRegisters];
 
   template <class Program, class... Operands>
-  __device__ void computeRow(int row, const Program& program, Operands&... operands) {
+  __device__ void computeRow(int row, bool isWanted, const Program& program, Operands&... operands) {
     Computed computed[kSub];
     FOR_RANGE(column, 0, kSub) program.apply(operands.at(row, column)..., computed[column]);
-    FOR_RANGE(i, 0, kRegisters) registers[row][i] = Register::packing(computed + i * kPerRegister).word();
+    FOR_RANGE(i, 0, kRegisters) {
+      unsigned word = Register::packing(computed + i * kPerRegister).word();
+      registers[row][i] = isWanted ? word : registers[row][i];
+    }
   }
 
-  // Each row lies in one part.
+  // Each row lies in one part. A branch for each row would keep their arithmetic from overlapping.
   template <class Parts, class... Outputs>
   __device__ void computeParts(const Tile& tile, const Index* sizes, const Parts& parts, Outputs&... outputs) {
     Index last[] = {sizes[kSwizzled] - 1, sizes[kFree] - 1};
     bool isDone[kSub] = {};
     auto take = [&](auto holds, const auto& program, auto&&... operands) {
-      bool isWanted[kSub], isAnyWanted = false, isAllDone = true;
-      FOR_RANGE(row, 0, kSub) {
-        isAnyWanted |= isWanted[row] = !isDone[row] & holds(cornerOf(tile, last), row, 0);
-        isAllDone &= isDone[row] |= isWanted[row];
-      }
-      if (isAnyWanted) {
-        (operands.load(tile), ...);
-        FOR_RANGE(row, 0, kSub) if (isWanted[row]) computeRow(row, program, operands...);
+      bool isAllDone = true;
+      FOR_RANGE(batch, 0, kSub / kRowsAtOnce) {
+        bool isWanted[kSub], isAnyWanted = false;
+        int first = batch * kRowsAtOnce;
+        FOR_RANGE(row, first, first + kRowsAtOnce) {
+          isAnyWanted |= isWanted[row] = !isDone[row] & holds(cornerOf(tile, last), row, 0);
+          isAllDone &= isDone[row] |= isWanted[row];
+        }
+        if (!isAnyWanted) continue;
+        (operands.load(tile, first), ...);
+        FOR_RANGE(row, first, first + kRowsAtOnce)
+          if (!sizeof...(Outputs) || isWanted[row]) computeRow(row, isWanted[row], program, operands...);
       }
       return isAllDone;
     };

@@ -45,7 +45,7 @@ template <class... Layouts> struct Quantizer : Side<Layouts>... {
     if constexpr (kWasMeasured) factor = scaleFromMemory(tile);
     Values values;
     if constexpr (kHasParts) values.computeParts(tile, sizes, program, operands...);
-    else FOR_RANGE(row, 0, kSub) values.computeRow(row, program, operands...);
+    else FOR_RANGE(row, 0, kSub) values.computeRow(row, true, program, operands...);
     Tile filled = tile;  // without the padding. Any earlier, it would cost registers that the program needs.
     filled.rows = min(sizes[kSwizzled] - tile.origin[kSwizzled], Index(tile.rows));
     filled.columns = min(sizes[kFree] - tile.origin[kFree], Index(tile.columns));

@@ -20,7 +20,7 @@ struct Half {
 
 struct BFloat {
   unsigned short bits;
-  __device__ float widened() const { return bitCast<float>(unsigned(bits) << 16); }
+  __device__ float widened() const { return floatOfBFloat(bits); }
   __device__ static unsigned pair(float low, float high) { return pairOfBFloats(low, high); }
 };
 

@@ -178,6 +178,13 @@ __device__ inline unsigned joined(unsigned short low, unsigned short high) {
   return word;
 }
 
+// From a shift, the assembler would not see that two halves are neighbours, and would pair them with others.
+__device__ inline unsigned short halfOf(unsigned word, bool isHigh) {
+  unsigned short low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(word));
+  return isHigh ? high : low;
+}
+
 __device__ inline unsigned maxOfPairs(unsigned a, unsigned b) {
   asm("max.u16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
   return a;
@@ -197,6 +204,12 @@ __device__ inline float roughInverse(float x) {
 __device__ inline float floatOfHalf(unsigned short bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ inline float floatOfBFloat(unsigned short bits) {
+  float value;
+  asm("mov.b32 %0, {0, %1};" : "=f"(value) : "h"(bits));
   return value;
 }
 

@@ -29,7 +29,9 @@ template <class T, int kCount> struct Vector {
   }
 
   __device__ T operator[](int index) const {
-    if constexpr (sizeof(T) < 4) {
+    if constexpr (kIsNarrow<T> && sizeof(T) == 2) {
+      return {halfOf(registers[index / 2], index % 2)};
+    } else if constexpr (sizeof(T) < 4) {
       return bitCast<T>(Bits(registers[index / kPerRegister] >> (index % kPerRegister * 8 * sizeof(T))));
     } else {
       T item;

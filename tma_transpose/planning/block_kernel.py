@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tma_transpose.ir.dtypes import ITEMSIZES
+from tma_transpose.ir.integers import floor_power_of_two
 from tma_transpose.ir.parts import Part
 from tma_transpose.ir.problem import Program
 from tma_transpose.ir.recipes import Recipe
-from tma_transpose.planning.gpu import VECTOR_BYTES, WARP
+from tma_transpose.planning.gpu import REGISTERS_PER_SM, VECTOR_BYTES, WARP
 from tma_transpose.planning.moves import Move
 from tma_transpose.planning.plan import Buffer, SharedAccess, arena_bytes
 from tma_transpose.planning.tile_kernel import maximum_accesses
@@ -25,6 +26,7 @@ PLANE_BYTES = {2: 272, 4: 592}
 STAGE_PITCH = SIDE + SUB
 
 Job = Literal["clear", "measure", "cast"]
+OTHER_REGISTERS = 48  # of a thread, beside its loads: 32 of values, and its addresses
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,15 @@ class BlockKernel:
     @property
     def _finds_maxima(self) -> bool:
         return self.job == ("measure" if self.recipe.measures_first else "cast")
+
+    @property
+    def rows_at_once(self) -> int:
+        """Of a sub-tile, that a part loads before it computes them. They share the registers with all parts' values."""
+        loads = [[move for n in part.program.loads if (move := self.moves[n])] for part in self.parts]
+        if not loads or any(move.is_crossing and move.has_free_axis for own in loads for move in own):
+            return SUB
+        spare = REGISTERS_PER_SM // (THREADS * self.resident_blocks) - OTHER_REGISTERS
+        return min(floor_power_of_two(spare * SUB // max(sum(map(registers_of, own)) or 1 for own in loads)), SUB)
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -145,3 +156,9 @@ def _in_plane(itemsize: int, plane: NDArray[np.int64], line: NDArray[np.int64]) 
     return np.asarray(
         plane * PLANE_BYTES[itemsize] + vector * SECOND_VECTOR_OFFSET + line // SUB * VECTOR_BYTES + place
     )
+
+
+def registers_of(move: Move | None) -> int:
+    """For a whole sub-tile. What is broadcast takes few."""
+    is_whole = move and move.has_swizzled_axis and move.has_free_axis and move.role == "values"
+    return SUB * SUB // move.vector * max(move.vector * move.itemsize // 4, 1) if move and is_whole else 0

@@ -13,6 +13,7 @@ LINE_BYTES = 128  # a cache line, a row of shared-memory banks, and the widest s
 MAX_THREADS_PER_BLOCK = 1024
 MAX_GRID = (2**31 - 1, 65535, 65535)
 RESERVED_SHARED_BYTES = 1024  # what the driver takes for each resident block
+REGISTERS_PER_SM = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Gpu:
     def resident_blocks(self, threads: int, shared_bytes: int, registers: int = 32) -> int:
         """How many blocks fit on an SM. Shared memory is granted by 128 bytes, and registers by 8 a thread."""
         by_shared = self.shared_bytes_per_sm // (round_up(shared_bytes, 128) + RESERVED_SHARED_BYTES)
-        by_registers = 64 * 1024 // (round_up(registers, 8) * threads)
+        by_registers = REGISTERS_PER_SM // (round_up(registers, 8) * threads)
         return min(by_shared, by_registers, self.threads_per_sm // threads, self.blocks_per_sm)
 
     def shared_bytes_to_admit(self, blocks: int) -> int:
