@@ -13,7 +13,6 @@ from tma_transpose.ir.problem import Operand, Problem, Program, Step
 from tma_transpose.perf.workloads import read_workloads
 from tma_transpose.planning.gpu import H100, KNOWN_GPUS, Gpu
 from tma_transpose.planning.plan import arena_bytes
-from tma_transpose.planning.tile_kernel import TileKernel
 
 
 def by_tma(plan):
@@ -172,39 +171,24 @@ def test_a_field_that_the_heuristics_method_cannot_take_gets_another_method():
 def test_tiny_matrices_go_to_the_run_kernel_or_else_to_the_fallback():
     assert plan_of(*summed(2, 1, (10**6, 4, 4))).params.method == "runs"
     with pytest.raises(tt.Unsupported, match="batch of 4 x 4 matrices"):
-        plan_of(lambda x: T(x[..., ::2]), [meta(10**6, 4, 9)[..., :8]])
+        plan_of(lambda x, out: out[..., ::2].copy_(x.mT), [meta(10**6, 4, 4), meta(10**6, 4, 9)[..., :8]])
     assert plan_of(*summed(2, 1, (10**6, 4, 4)), method="registers").kernel.batch_rank == 1
 
 
-@pytest.mark.parametrize(
-    "function",
-    [lambda x: T(pad(x, (1, 1))), lambda x: torch.cat([x[..., ::2, ::2], -x[..., ::2, ::2]])],
-    ids=["masks", "pieces"],
-)
-def test_tiny_matrices_that_are_padded_or_joined_stay_with_a_tile_kernel(function):
-    plan = plan_of(function, [meta(10**5, 7, 7)])
-    assert isinstance(plan.kernel, TileKernel) and prod(plan.grid) == 10**5
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("widths", [(1, 1, 1, 1), (0, 0, 0, 3)])
+def test_a_pad_that_leaves_an_odd_pitch_takes_the_run_kernel_with_whole_vectors(widths, dtype):
+    fill = plan_of(lambda x: T(pad(x, widths)), [meta(8192, 4096, dtype=dtype)]).kernel.fill
+    assert [move.vector * move.itemsize for _, move in fill.moves if move.role == "values"] == [16]
 
 
-@pytest.mark.parametrize(
-    ("widths", "shape", "dtype", "expected"),
-    [
-        ((1, 1, 1, 1), (1024, 1280), torch.bfloat16, (2, 2)),
-        ((3, 5, 0, 16), (8192, 4096), torch.bfloat16, (4, 2)),  # a TMA store could take it
-        ((0, 0, 0, 3), (8192, 4096), torch.bfloat16, (1, 4)),
-        ((0, 0, 0, 3), (1024, 1280), torch.bfloat16, None),
-        ((1, 1, 1, 1), (8192, 4096), torch.float32, None),
-    ],
-)
-def test_gathered_halves_take_a_square_tile_of_light_threads(widths, shape, dtype, expected):
-    plan = plan_of(lambda x: T(pad(x, widths)), [meta(*shape, dtype=dtype)])
-    kernel, is_square = plan.kernel, (plan.kernel.tile, plan.kernel.threads) == ((32, 32), 128)
-    assert plan.params.method == "registers" and ((kernel.chunk, kernel.width) if is_square else None) == expected
+def test_a_side_with_only_windows_is_never_the_one_that_tma_swizzles():
+    def function(x):
+        return T(x.flip(0))
 
-
-def test_a_given_field_keeps_gathered_halves_from_their_square_tile():
-    plan = plan_of(lambda x: T(pad(x, (1, 1))), [meta(1024, 1280, dtype=torch.half)], elements_per_chunk=16)
-    assert plan.kernel.chunk == 16
+    assert plan_of(function, [meta(512, 512)], method="tma").params.is_output_smem_transpose
+    with pytest.raises(tt.InvalidParams, match="list of swizzled TMA loads empty"):
+        plan_of(function, [meta(512, 512)], is_output_smem_transpose=False)
 
 
 @pytest.mark.parametrize(
@@ -241,13 +225,9 @@ def test_a_gather_across_several_axes_spreads_over_the_banks():
     assert tt.validators.bank_conflict_ways(copy_plan((9, 16, 870560), (2, 1, 0), torch.float16)) <= 6  # 18 unpadded
 
 
-@pytest.mark.parametrize(
-    ("function", "cause"),
-    [(lambda x: T(x[:, ::2]), "no contiguous axis"), (lambda x: T(x.flip(0)), "more than strides")],
-)
-def test_the_run_kernel_needs_runs(function, cause):
-    with pytest.raises(tt.InvalidParams, match=cause):
-        plan_of(function, [meta(64, 64)], method="runs")
+def test_the_run_kernel_needs_runs_to_store():
+    with pytest.raises(tt.InvalidParams, match="no contiguous axis"):
+        plan_of(lambda x, out: out[:, ::2].copy_(x.T), [meta(64, 64), meta(64, 128)], method="runs")
 
 
 @pytest.mark.parametrize(("shape", "methods"), [((8191, 8193), 1), ((8192, 8192), 1), ((701, 1024), 2)])

@@ -1,6 +1,7 @@
 """The flag on fusions with `segment_set`, slices, pads, joins, reshapes and an amax."""
 
 import random
+from math import prod
 
 import pytest
 import torch
@@ -60,7 +61,7 @@ FORMS = {
         lambda x, y: [T(pad(-x, (4, -8, -3, 7), value=2.5))],
         "tiles",
     ),
-    "cat": (lambda x, y: P(ops.cat([x, y, x], 0)), lambda x, y: [T(torch.cat([x, y, x]))], "nvfuser"),
+    "cat": (lambda x, y: P(ops.cat([x, y, x], 0)), lambda x, y: [T(torch.cat([x, y, x]))], "tiles"),
     "cat of unequal parts": (
         lambda x, y: P(ops.cat([x, ops.slice(y, [0, 0], [48, 96])], 0)),
         lambda x, y: [T(torch.cat([x, y[:48]]))],
@@ -69,7 +70,7 @@ FORMS = {
     "cat with a broadcast part": (
         lambda x, y: P(ops.cat([x, ops.broadcast_in_dim(ops.slice(y, [0, 0], [1, 1]), [80, 96], [0, 1])], 1)),
         lambda x, y: [T(torch.cat([x, y[:1, :1].expand(80, 96)], 1))],
-        "nvfuser",
+        "tiles",
     ),
     "pad as long as its tensor": (
         lambda x, y: P(ops.pad(x, [96, 0], 2.5)),
@@ -79,12 +80,12 @@ FORMS = {
     "cat with a part that only moves": (
         lambda x, y: dense(ops.cat([swapped(ops.reshape(x, [96, 80])), y], 0)),
         lambda x, y: [torch.cat([x.view(96, 80).T, y])],
-        "nvfuser",
+        "tiles",
     ),
     "cat of slices": (
         lambda x, y: P(ops.add(rotated(x), y)),
         lambda x, y: [T(torch.cat([-x[:, 48:], x[:, :48]], 1) + y)],
-        "nvfuser",
+        "tiles",
     ),
     "reshape to a size that is left out": (
         lambda x, y: P(ops.reshape(x, [-1, 32])),
@@ -292,24 +293,14 @@ def test_one_amax_may_be_two_outputs(device, flag, launches):
     assert (wide, narrow) == (x.abs().max(), x.abs().max().half()) and len(launches) == 1
 
 
-def test_many_small_matrices_with_stages_are_left_to_stock_nvfuser():
-    def reason(x):
-        return tt.explain(define(lambda x: P(ops.pad(x, [1, 1, 1, 1])), x), [x]).reason
-
-    assert "a batch of 18 x 18 matrices" in reason(meta(8000, 16, 16))
-    offset = torch.empty(8000 * 256 + 1)[1:].view(8000, 16, 16)
-    assert [reason(x) for x in (meta(8, 16, 16), meta(8000, 30, 30), offset)] == [None] * 3
-
-
-def test_small_matrices_stay_with_us_by_a_given_method_or_in_place():
+def test_many_small_padded_matrices_share_blocks():
     x = meta(8000, 16, 16)
-    padded = define(lambda x: P(ops.pad(x, [1, 1, 1, 1])), x)
-    assert tt.explain(padded, [x], tt.TransposeParams(method="registers")).reason is None
-    shifted = define(lambda x, z: (ops.add(ops.pad(x, [0, 0, 1, -1]), z), x), x, x.mT)
-    assert tt.explain(shifted, [x, x.mT]).reason is None
+    plan = tt.explain(define(lambda x: P(ops.pad(x, [1, 1, 1, 1])), x), [x]).plan
+    assert plan.params.method == "runs" and prod(plan.grid) < len(x)
 
 
-def test_a_stack_along_the_innermost_axis_is_left_to_stock_nvfuser():
-    x = meta(512, 512)
-    fd = define(lambda x, y: dense(ops.cat([ops.broadcast(part, [False, False, True]) for part in (x, y)], 2)), x, x)
-    assert "not a transpose" in tt.explain(fd, [x, x]).reason
+def test_a_stack_along_the_innermost_axis_is_a_transpose(device, flag, launches):
+    x, y = torch.randn(2, 72, 40, device=device)
+    fd = define(lambda x, y: dense(ops.cat([ops.broadcast(part, [False, False, True]) for part in (x, y)], 2)), x, y)
+    assert_identical(*flag(fd, x, y), torch.stack([x, y], 2))
+    assert len(launches) == 1

@@ -68,7 +68,7 @@ def test_results_that_overwrite_each_others_inputs(is_joined, params, device, la
     body, inputs = (halves, [both, z]) if is_joined else (tensors, [*both.chunk(2), z])
     tt.schedule(define(body, *inputs), inputs, tt.TransposeParams(**params))(*inputs)
     assert_identical(both, expected)
-    assert launches.names == ["tma_transpose_tiles" if is_joined else "tma_transpose_nvfuser"]
+    assert [name == "tma_transpose_nvfuser" for name in launches.names] == [not is_joined]
 
 
 def test_an_input_that_lies_in_the_last_part_is_read_before_it_is_overwritten(device, launches):

@@ -5,7 +5,7 @@ The figures are shares of copy speed on an H100.
 
 from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.ir.problem import Problem
-from tma_transpose.planning.block_kernel import registers_of
+from tma_transpose.planning.block_kernel import SUB, loads_by_rows, registers_of
 from tma_transpose.planning.block_plan import arranged_blocks, block_parts
 from tma_transpose.planning.gpu import SECTOR_BYTES
 from tma_transpose.planning.params import TransposeParams
@@ -26,10 +26,9 @@ def choose_blocks(problem: Problem, params: TransposeParams) -> TransposeParams:
             f"It takes {' and '.join(FIELDS)}."
         )
     problem, moves, sides = arranged_blocks(problem)
-    outputs = [place for place, move in enumerate(moves) if move and move.is_output]
-    loaded = max(
-        sum(registers_of(moves[n]) for n in (*part.program.loads, *outputs)) for part in block_parts(problem, moves)
-    )
+    parts, stored = block_parts(problem, moves), sum(registers_of(move) for move in moves if move and move.is_output)
+    batches = SUB if loads_by_rows(parts, moves) else 1
+    loaded = stored + max(sum(registers_of(moves[n]) for n in part.program.loads) for part in parts) // batches
     if loaded > SPILLING_REGISTERS and any(operand.window for operand in problem.inputs):
         raise Unsupported("its pads or joins would load more before `quantize` than a thread's registers hold")
     holds_floats = problem.program.steps[problem.program.results[-1]].dtype == "float32"

@@ -36,9 +36,10 @@ class Pace:
 
 
 def instructions_of(program: Program) -> float:
-    """For each element. Casts go in pairs."""
+    """For each element. Casts go in pairs, and that of a number is made once."""
     width = 2 if any(step.dtype == "float64" for step in program.steps) else 1
-    return sum(program.costs) * width + sum(step.op == "cast" for step in program.steps) / 2
+    casts = sum(step.op == "cast" and program.steps[step.sources[0]].op != "scalar" for step in program.steps)
+    return sum(program.costs) * width + casts / 2
 
 
 def run_length(plan: Plan, operand: Operand, tile: tuple[int, ...]) -> float:

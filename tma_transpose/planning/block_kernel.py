@@ -1,6 +1,6 @@
 """The kernel that quantizes: a tile of 128 x 128 for each block, and 8 x 8 of it in each thread's registers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -89,11 +89,11 @@ class BlockKernel:
     @property
     def rows_at_once(self) -> int:
         """Of a sub-tile, that a part loads before it computes them. They share the registers with all parts' values."""
-        loads = [[move for n in part.program.loads if (move := self.moves[n])] for part in self.parts]
-        if not loads or any(move.is_crossing and move.has_free_axis for own in loads for move in own):
+        if not loads_by_rows(self.parts, self.moves):
             return SUB
         spare = REGISTERS_PER_SM // (THREADS * self.resident_blocks) - OTHER_REGISTERS
-        return min(floor_power_of_two(spare * SUB // max(sum(map(registers_of, own)) or 1 for own in loads)), SUB)
+        loaded = max(sum(registers_of(self.moves[n]) for n in part.program.loads) for part in self.parts)
+        return min(floor_power_of_two(spare * SUB // max(loaded, 1)), SUB)
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -162,3 +162,9 @@ def registers_of(move: Move | None) -> int:
     """For a whole sub-tile. What is broadcast takes few."""
     is_whole = move and move.has_swizzled_axis and move.has_free_axis and move.role == "values"
     return SUB * SUB // move.vector * max(move.vector * move.itemsize // 4, 1) if move and is_whole else 0
+
+
+def loads_by_rows(parts: Sequence[Part], moves: Sequence[Move | None]) -> bool:
+    """Whether it is a join that may load some of a sub-tile's rows at a time. A load down a column has all of them."""
+    loads = (moves[place] for part in parts for place in part.program.loads)
+    return len(parts) > 1 and not any(move and move.is_crossing and move.has_free_axis for move in loads)
