@@ -15,6 +15,7 @@ import tma_transpose as tt
 
 DTYPES = [torch.float32, torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int16, torch.complex64]
 SIZES = [1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 12, 16, 16, 24, 32, 33, 64]
+FOLDS = "reflect", "replicate"
 MAX_ELEMENTS, MAX_VALUE = 40_000, 64
 
 
@@ -44,6 +45,11 @@ def lines_for(pick, a, b, shape):
         *(f"torch.cat([{a}, {b}], {dim})", f"torch.cat([{a}{cut}, -{a}, {a}], {dim})"),
         f"torch.stack([{a}, {b}], {dim})",
         f"F.pad({a}, {[pick([0, 0, 1, 2, 8, -1]) for _ in range(2 * pick([1, 2]))]}, value={pick([0, 3])})",
+        f"as_on_a_gpu(F.pad({a}, {[pick([0, 1, 2]) for _ in range(2 * pick([1, 2]))]}, {pick(FOLDS)!r}))",
+        *(f"as_on_a_gpu({a}.{pick(['tril', 'triu'])}({small - 2}))", f"F.unfold({a}, {small}, padding={small // 2})"),
+        f"F.interpolate({a}, scale_factor={pick([2.0, 3.0])})",
+        f"torch.stack([{pick([a, f'-{a}.flip({dim})', f'{a} * {b}'])} for _ in range({8 + small})], {dim})",
+        f"torch.cat([*{a}.split({small}, {dim})[::-1], *[{a}] * 8], {dim})",
         f"as_on_a_gpu({a}.roll({pick([1, -3, 8])}, {dim}))",
         f"as_on_a_gpu({a}.roll(({small}, -4), ({dim}, {other})))",
         *(f"{a}.roll({start})", f"{a}.flip({dim})", f"{a}.flip({order[:2]})", f"{a}.rot90({small}, {order[:2]})"),

@@ -10,11 +10,12 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack, _len_torch_function_stack
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.overrides import _get_current_function_mode_stack as function_modes
+from torch.overrides import has_torch_function_unary
 from torch.utils._device import DeviceContext
 
 __all__ = ["FakeTensorMode"]
@@ -129,7 +130,7 @@ def is_observed() -> bool:
     if _len_torch_dispatch_stack() or is_tracing() or is_transformed():
         return True
     # A default device is a mode too, and watches nothing.
-    return _len_torch_function_stack() > 0 and any(not isinstance(mode, DeviceContext) for mode in function_modes())
+    return has_torch_function_unary(None) and any(not isinstance(mode, DeviceContext) for mode in function_modes())
 
 
 def is_watched() -> bool:
