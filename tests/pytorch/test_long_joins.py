@@ -30,6 +30,12 @@ JOINS = {
     "uneven columns": (lambda xs: T(torch.cat(xs, 1)), lambda n: (11, 1 + n % 7), 1),
     "uneven heads": (lambda xs: torch.cat(xs, 1).transpose(1, 2).contiguous(), lambda n: (2, 1 + n % 3, 3, 8), 1),
     "flat tensors": (lambda xs: torch.cat([x.flatten() for x in xs]).float(), lambda n: (3, 1 + n), 1),
+    "a bucket": (
+        lambda xs: torch.cat([(x.float() * x / xs[0][0, 0]).flatten() + 1 for x in xs[1:]]),
+        lambda n: (3, 1 + n),
+        1,
+    ),
+    "one element": (lambda xs: torch.cat(xs)[-2, 1] + 1, lambda n: (1 + n % 3, 4), 1),
     "slices": (lambda xs: T(torch.stack([x[n % 3 :][:4, ::2] for n, x in enumerate(xs)])), lambda n: (7, 32), 1),
     "arithmetic": (lambda xs: torch.stack([(x * x[0] + xs[0]).T * 2 for x in xs[1:]]), lambda n: (8, 16), 2),
     "padded parts": (lambda xs: T(torch.cat([F.pad(x.flip(0), (1, 2), value=3) for x in xs])), lambda n: (4, 8), 1),
@@ -68,6 +74,15 @@ def test_a_long_join_before_quantize(name, device, launches):
     assert len(launches) == 1 and tables_of(launches[0])
 
 
+def test_one_element_of_a_join_broadcasts(device, launches):
+    def function(xs):
+        return T(xs[0] * torch.stack(xs)[7, 1, 2])
+
+    inputs = tensors([(8, 16)] * 9, device)
+    assert_identical(tt.fuse(function, strict=True)(inputs), function(inputs))
+    assert [tables_of(plan) for plan in launches] == [[9]]
+
+
 def test_parts_that_are_unlike_are_stored_first(device, launches):
     def function(xs):
         return T(torch.cat([(x * n, x.T, x.float(), x[1:])[n % 4] for n, x in enumerate(xs)]))
@@ -75,6 +90,26 @@ def test_parts_that_are_unlike_are_stored_first(device, launches):
     inputs = tensors([(8, 8)] * 72, device)
     assert_identical(tt.fuse(function, strict=True)(inputs), function(inputs))
     assert len(launches) <= 4 and tables_of(launches[-1]) == [72]
+
+
+def test_parts_of_any_length_are_not_taken_for_reshapes_of_each_other(device, launches):
+    inputs = tensors([(3, 2 + n) for n in range(10)], device)
+    for part in (lambda x: (x * 2).T.flatten(), lambda x: (x * x[0]).flatten(), lambda x: (-x).flatten().flip(0)):
+        launches.clear()
+        fused = tt.fuse(lambda xs, part: torch.cat(list(map(part, xs))), strict=True)
+        assert_identical(fused(inputs, part), torch.cat(list(map(part, inputs))))
+        assert [tables_of(plan) for plan in launches] == [[]]
+
+
+def test_the_gradient_of_a_weight_that_many_parts_share_is_fused(device, launches):
+    def function(xs, weight):
+        return T(torch.stack([x * weight for x in xs]))
+
+    inputs, weight = tensors([(2, 8)] * 130, device, torch.float32), torch.ones(8, device=device, requires_grad=True)
+    found, expected = tt.fuse(function, strict=True)(inputs, weight), function(inputs, weight)
+    launches.clear()
+    assert torch.equal(*(torch.autograd.grad(result.sum(), weight)[0] for result in (found, expected)))
+    assert launches
 
 
 def test_each_call_reads_its_own_tensors_at_their_own_lengths_and_alignments(device, launches):

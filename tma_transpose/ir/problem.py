@@ -218,7 +218,9 @@ class Problem:
             else:
                 axes.insert(0, (axis, size, 1))
         if not axes:  # a single element still needs an axis to lie along
-            return replace(self, sizes=(1,), operands=tuple(replace(o, strides=(1,)) for o in self.operands))
+            windows = (o.window and o.window.with_factors(lambda _: (0,)) for o in self.operands)
+            operands = (replace(o, strides=(1,), window=w) for o, w in zip(self.operands, windows, strict=True))
+            return replace(self, sizes=(1,), operands=tuple(operands))
         return self.with_axes(axes)
 
 

@@ -151,7 +151,7 @@ def _ends_a_kernel(value: Node, elements: int) -> bool:
     is_repeated = elements >= max(MANY_ELEMENTS, MANY_REPEATS * prod(hint(value.shape)))
     return (
         value.name == "quantize"
-        or len(loads) >= MAX_OPERANDS
+        or len(loads) + 1 >= MAX_OPERANDS  # with its result
         or len(moves) > max(MOST_MOVES, MOST_MOVES_OF_EACH * len(set(moves)))
         or depth > MOST_DEPTH
         or rework > MOST_REWORK
