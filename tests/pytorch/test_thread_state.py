@@ -150,3 +150,18 @@ def test_compiled_autograd_runs_the_fused_backward_pass(function, device, launch
         fused(x).sum().backward()
     torch.testing.assert_close(x.grad, *torch.autograd.grad(function(x).sum(), x))
     assert len(launches) == 2
+
+
+def test_enable_grad_under_inference_mode_gives_no_gradient(device, launches):
+    def function(x):
+        with torch.enable_grad():
+            y = x * 2
+            is_tracked = y.requires_grad
+        return T(y + (1 if is_tracked or y.requires_grad else 2))
+
+    x, fused = torch.randn(24, 40, device=device, requires_grad=True), tt.fuse(function)
+    for mode in (torch.no_grad, torch.inference_mode, torch.no_grad):
+        with mode():
+            assert torch.equal(fused(x), function(x))
+    assert torch.equal(tt.fuse(torch.inference_mode()(function))(x), torch.inference_mode()(function)(x))
+    assert launches

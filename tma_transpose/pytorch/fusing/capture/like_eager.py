@@ -58,6 +58,7 @@ STAND_INS_FOR_BUILTINS = str(Path(torch.__file__).parent / "_dynamo" / "polyfill
 MISREAD = np.ndarray, np.generic, random.Random, torch.Stream, torch.Event
 NAMED_TUPLES_MAKER = vars(namedtuple("Any", ()))["_make"].__func__.__code__
 MULTIPLY_IN_PLACE = 18  # among the operations of BINARY_OP
+OF_AUTOGRAD = "requires_grad", "grad_fn", "is_leaf"
 ON_DTYPES = torch.can_cast, torch.result_type  # it would take their answers for tensors
 # These do nothing, or the follower leaves them after an error.
 CONTEXTS_IN_GRAPHS = "GradMode", "InferenceMode", "AutocastMode", "Null", "Profiler", "FxTracebackAnnotate"
@@ -113,8 +114,17 @@ def _refuse_misread_instruction(tracer: Any, instruction: Any) -> None:
             raise dynamo.GraphBreak("torch 2.11 would not repeat a list in place")
     elif (name, instruction.argval) == ("LOAD_ATTR", "_base"):
         raise dynamo.GraphBreak("Dynamo would take `_base` for a tensor that shares no memory with the view")
+    elif name == "LOAD_ATTR" and instruction.argval in OF_AUTOGRAD and _has_enabled_grad(tracer):
+        raise dynamo.GraphBreak("Dynamo takes inference mode for `no_grad`, so `enable_grad` would seem to end it")
     elif name == "RETURN_VALUE" and tracer.parent is None and kinds[-1:] == ["LocalGeneratorObjectVariable"]:
         raise dynamo.GraphBreak("Dynamo would run a generator to its end before it returns it")
+
+
+def _has_enabled_grad(tracer: Any) -> bool:
+    """In a graph that began without, or that has entered inference mode."""
+    changes = [node for node in tracer.output.graph.nodes if calls.changes_state(node)]
+    began_without = next((node.args[0] for node in changes if calls.name_of(node) == calls.GRAD_MODE), False)
+    return torch.is_grad_enabled() and (began_without or any("inference" in calls.name_of(node) for node in changes))
 
 
 def _newest(graph: torch.fx.Graph, before: int) -> Iterator[torch.fx.Node]:
