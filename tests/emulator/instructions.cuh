@@ -49,7 +49,7 @@ static unsigned maxOfPairs(unsigned a, unsigned b) { return max(a >> 16, b >> 16
 static float roughExp2(float x) { return exp2f(x); }
 static float roughInverse(float x) { return 1 / x; }
 static float floatOfHalf(unsigned short bits) { return __half::decoded(bits); }
-static float floatOfBFloat(unsigned short bits) { return __bfloat::decoded(bits); }
+static float floatOfBFloat(unsigned short bits) { union { unsigned word; float value; } both{unsigned(bits) << 16}; return both.value; }
 static unsigned halvesOfE4M3s(unsigned short pair) { return __half::pair(__e4m3::decoded(pair), __e4m3::decoded(pair >> 8)); }
 static unsigned pairOfHalves(float low, float high) { return __half::pair(low, high); }
 static unsigned pairOfBFloats(float low, float high) { return __bfloat::pair(low, high); }

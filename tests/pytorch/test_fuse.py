@@ -115,7 +115,7 @@ def test_explain_compiles_or_says_why_not(function, dtype, reason):
 
 def test_packed_numbers_are_not_computed_with():
     x = torch.empty(48, 62, dtype=torch.float4_e2m1fn_x2, device="meta")
-    cause = tt.explain(lambda x: x.float().T.contiguous(), [x]).left_to_pytorch[0]
+    cause = tt.explain(lambda x: x.float().T.contiguous(), [x]).left_to_pytorch[-1]
     assert "can only be copied" in cause or "packs two fp4 values" in cause  # the newest torch says it first
 
 

@@ -99,7 +99,8 @@ def test_what_one_kernel_cannot_do_takes_several(function, device, launches):
     [
         (lambda x, ends: [tt.quantize(x, (1, 128)).scale, tt.quantize(-x, (1, 128)).scale], 2),
         (lambda x, ends: [tt.quantize(x, (1, 128)).scale, x[:4] + 1], 2),
-        (lambda x, ends: [tt.quantize(x * 2, (1, 128)).scale, T(x * 2)], 1),
+        (lambda x, ends: [tt.quantize(x * 2, (1, 128)).scale, x * 2], 1),
+        (lambda x, ends: [tt.quantize(x * 2, (1, 128)).scale, T(x * 2)], 2),  # one would spill
         (lambda x, ends: [tt.quantize(T(x.view(6, 8, 64), (1, 0, 2)).view(48, 64), (1, 128)).scale], 1),
         (lambda x, ends: [tt.quantize(x, "row", offsets=ends[1:]).scale_t], 3),
     ],

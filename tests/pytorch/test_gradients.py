@@ -110,10 +110,10 @@ def test_a_checkpoint_runs_it_again(device, launches):
     assert [plan.kernel for plan in launches].count(launches[0].kernel) == 4
 
 
-def test_a_gradient_that_no_kernel_takes_is_left_to_pytorch(emulated, launches):
+def test_a_stepped_gradient_of_tiny_matrices_takes_a_kernel(emulated, launches):
     (x,), given = leaves(emulated, (9000, 3, 3)), torch.randn(9000, 3, 6, dtype=torch.float64)[..., ::2]
     assert torch.equal(torch.autograd.grad(tt.fuse(lambda x: T(x * 2), strict=True)(x), x, given)[0], given.mT * 2)
-    assert len(launches) == 1
+    assert [plan.params.method for plan in launches] == ["runs", "runs"]
 
 
 def test_a_part_under_no_grad_or_detached_has_no_gradient_and_the_rest_has(device, launches):

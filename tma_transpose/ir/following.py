@@ -5,6 +5,7 @@ wraps. A quotient is always exact, so the terms' ranges decide no more than how 
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from math import prod
 from typing import NamedTuple
@@ -65,7 +66,7 @@ def window_of(chain: Chain, sizes: Sequence[int], is_mask: bool = False, table: 
         ends.append(abs(address.start) + sum(abs(f) * (n - 1) for f, n in zip(address.factors, sizes, strict=False)))
     elements = prod(size for size, _, stride in last.digits if stride)
     span = table.members[0].span if table else last.reach.stop
-    return Window(derived, bounds, address, span, elements, max(ends), table and table._replace(outer=outer_form))
+    return Window(derived, bounds, address, span, elements, max(ends), table and replace(table, outer=outer_form))
 
 
 def pitch_of(table: Table) -> int:

@@ -22,6 +22,9 @@ class Form(NamedTuple):
     start: int = 0
 
 
+NO_FORM = Form(())
+
+
 class Derived(NamedTuple):
     """The quotient of a form and the divisor; or for a RAMP, the form where that is positive, and else 0."""
 
@@ -44,7 +47,8 @@ class Member(NamedTuple):
     span: int
 
 
-class Table(NamedTuple):
+@dataclass(frozen=True)
+class Table:
     """Many tensors that stand for one. With no `starts` they are stacked, and `outer` counts them.
 
     Otherwise they lie side by side, and `outer` counts the rows. The address is then the place in a row, of which each
@@ -53,7 +57,7 @@ class Table(NamedTuple):
 
     members: tuple[Member, ...]
     starts: tuple[int, ...] = ()  # and last, the end
-    outer: Form = Form(())
+    outer: Form = NO_FORM
 
 
 @dataclass(frozen=True)
@@ -94,7 +98,7 @@ class Window:
     def _with_forms(self, over: Callable[[Form], Form]) -> "Window":
         derived = tuple(Derived(over(form), divisor) for form, divisor in self.derived)
         bounds = tuple(Bound(over(form), size) for form, size in self.bounds)
-        table = self.table and self.table._replace(outer=over(self.table.outer))
+        table = self.table and replace(self.table, outer=over(self.table.outer))
         return replace(self, derived=derived, bounds=bounds, address=over(self.address), table=table)
 
     def encloses(self, axis: int, size: int) -> bool:

@@ -1,8 +1,7 @@
 """How an operand travels between global memory and a thread's sub-tile, in any of the three kernels."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from tma_transpose.ir.dtypes import ITEMSIZES
 from tma_transpose.ir.integers import ceil_div, ceil_power_of_two
@@ -13,7 +12,8 @@ from tma_transpose.ir.windows import RAMP, Form, Window
 Literals = tuple[int | None, ...]  # of a form's factors. None stands for a number that is an argument.
 
 
-class Pattern(NamedTuple):
+@dataclass(frozen=True)
+class Pattern:
     """All that a kernel knows of a window, so that shapes share it. One with no `numbers` stands for plain strides."""
 
     address: Literals
@@ -34,7 +34,7 @@ class Pattern(NamedTuple):
         if (table := window.table) is None:
             return pattern
         members = ceil_power_of_two(len(table.members))
-        return pattern._replace(members=members, outer=_literals(table.outer), is_searched=bool(table.starts))
+        return replace(pattern, members=members, outer=_literals(table.outer), is_searched=bool(table.starts))
 
 
 def _literals(form: Form) -> Literals:
