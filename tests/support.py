@@ -129,3 +129,10 @@ def command(line, exit_code=0, stream="output"):
     result = CliRunner().invoke(app, line, catch_exceptions=False)
     assert result.exit_code == exit_code, result.output
     return getattr(result, stream)
+
+
+def forget_changing_sizes():
+    """Dynamo notes them by file and line, which drawn functions share. A trace with symbols is far slower."""
+    from torch._dynamo.pgo import reset_code_state
+
+    reset_code_state()

@@ -3,6 +3,8 @@
 from functools import cache
 from pathlib import Path
 
+from torch._dynamo.pgo import reset_code_state
+
 from tma_transpose.heuristics import choose_params
 from tma_transpose.perf.workloads import parse_workload, random_workloads, read_workloads
 from tma_transpose.planning.gpu import KNOWN_GPUS
@@ -14,14 +16,17 @@ DEAR = parse_workload("96 768 577", "0 2 1", "float32", "gelu_position", group="
 
 
 @cache
+def problem_of(workload):
+    reset_code_state()  # or Dynamo would trace each with symbols
+    return analyze_target(workload.operation.ours(workload.dims), workload.inputs("meta"))[0].problem
+
+
+@cache
 def problems():
     shipped = [*read_workloads(), DEAR]
     drawn = [*random_workloads(80, seed=1), *random_workloads(130, seed=1, fused=True)]
     cases = [(w, gpu) for w in shipped for gpu in (KNOWN_GPUS if w.group in ("aligned", "ragged") else ["h100"])]
-    return {
-        f"{gpu} {w.name}": (analyze_target(w.operation.ours(w.dims), w.inputs("meta"))[0].problem, KNOWN_GPUS[gpu])
-        for w, gpu in [*cases, *((w, "h100") for w in drawn)]
-    }
+    return {f"{gpu} {w.name}": (problem_of(w), KNOWN_GPUS[gpu]) for w, gpu in [*cases, *((w, "h100") for w in drawn)]}
 
 
 def choice(case):

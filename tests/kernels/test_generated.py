@@ -6,7 +6,7 @@ import pytest
 from cases import check_case, copies, fusions, has_its_parameters, plan_case
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis.internal.conjecture import providers
-from support import FIRST_SEED
+from support import FIRST_SEED, forget_changing_sizes
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.planning.gpu import KNOWN_GPUS
@@ -40,6 +40,7 @@ def test_planning_ends_in_a_valid_plan_or_a_reason(kind):
     outcomes = Counter()
 
     def check(case):
+        forget_changing_sizes()
         try:
             problem = case.prepare("meta")[0].problem
         except Unsupported as refusal:

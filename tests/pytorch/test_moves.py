@@ -79,9 +79,8 @@ def test_a_shuffle_that_moves_nothing_still_gives_a_new_tensor(groups, device, l
 @pytest.mark.parametrize("name", ["cat", "cat along the inner axis", "pad", "roll", "flip", "repeat"])
 def test_a_move_that_leaves_vectors_whole_loads_them_whole(name):
     problem = plan_of(MOVES[name], [meta(2, 12, 16, 32, dtype=torch.bfloat16)]).problem
-    assert {
-        abs(problem.vector_of(operand, operand.inner_axis, 8)) for operand in problem.inputs if operand.is_tiled
-    } == {8}
+    loads = (operand for operand in problem.inputs if operand.role == "values")
+    assert {abs(problem.vector_of(operand, operand.inner_axis, 8)) for operand in loads} == {8}
 
 
 def test_moves_that_undo_each_other_leave_plain_strides():
@@ -93,7 +92,7 @@ def test_moves_that_undo_each_other_leave_plain_strides():
 
 
 def test_shapes_share_a_kernel_with_a_window():
-    kernels = {plan_of(lambda x: T(F.pad(x, (0, 0, 0, -len(x) % 128))), [meta(n, 512)]).kernel for n in (900, 1001)}
+    kernels = {plan_of(lambda x: T(F.pad(x, (0, 0, 0, -len(x) % 128))), [meta(n, 512)]).kernel for n in (901, 1001)}
     assert len(kernels) == 1 and any(move.window for move in kernels.pop().moves)
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from emulator import Unlaunched
 from functions import random_function
-from support import FIRST_SEED, FP8, Guarded, T, assert_identical, meta, plan_of, random_bits
+from support import FIRST_SEED, FP8, Guarded, T, assert_identical, forget_changing_sizes, meta, plan_of, random_bits
 from torch.nn.functional import pad
 
 import tma_transpose as tt
@@ -99,6 +99,7 @@ def test_any_axis_of_a_random_functions_kernel_may_change():
     shared = Counter()
     for seed in range(FIRST_SEED, FIRST_SEED + 150):
         function = random_function(seed)
+        forget_changing_sizes()
         try:
             problem = analyze_target(function.compiled(), function.inputs("cpu"))[0].problem
         except tt.Unsupported:  # it needs no kernel

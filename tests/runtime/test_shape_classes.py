@@ -13,7 +13,7 @@ import torch
 from emulator import Unlaunched
 from functions import random_function
 from quantizing import assert_same, reference
-from support import FIRST_SEED, FP8, Guarded, T, assert_identical, random_bits
+from support import FIRST_SEED, FP8, Guarded, T, assert_identical, forget_changing_sizes, random_bits
 from torch.nn import functional as F
 
 import tma_transpose as tt
@@ -143,6 +143,7 @@ def test_so_does_every_shape_of_a_random_function(part, planning_only, monkeypat
             layouts = [([n + more * (n == grown) for n in shape], *rest) for shape, *rest in function.layouts]
             inputs = [torch.empty_permuted(s, order, dtype=d).requires_grad_(g) for s, d, order, _, g in layouts]
             outlines.clear()
+            forget_changing_sizes()
             with suppress(RuntimeError, IndexError, tt.Unsupported):  # many of its lines suit only some sizes
                 survey(function.compiled(), inputs)
             for outline in outlines[-1:]:
