@@ -115,8 +115,8 @@ PROGRAMS = {"banks": bank_calls, "families": family_calls}
 
 if __name__ == "__main__":
     calls = list(PROGRAMS[sys.argv[1]]("cuda"))
-    for body, inputs, params in calls:
-        analysis, arguments = analyze_target(body, inputs)
+    analyses = [analyze_target(body, inputs) for body, inputs, _ in calls]  # which runs each body, and so may launch
+    for (body, inputs, params), (analysis, arguments) in zip(calls, analyses, strict=True):
         renderer = flag_renderer() if sys.argv[2] == "flag" else renderer_of(body)
         call = Call(analysis, inputs[0].device, TransposeParams(**params), renderer)
         for _ in range(BANK_REPEATS if sys.argv[1] == "banks" else 1):

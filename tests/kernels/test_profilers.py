@@ -59,7 +59,7 @@ def test_wavefronts_match_nsight_computes_counters(renderer):
         for p in plans(bank_calls)
     ]
     # Other processes on the GPU add to a count, so the least is taken. One way more or less is 12% at the least.
-    counted = table[metrics].to_numpy().reshape(len(predicted), BANK_REPEATS, 2).min(1).tolist()
+    counted = table[metrics].tail(len(predicted) * BANK_REPEATS).to_numpy().reshape(-1, BANK_REPEATS, 2).min(1).tolist()
     assert counted == [pytest.approx(ours, rel=0.05, abs=256) for ours in predicted]
 
 
