@@ -97,9 +97,10 @@ def test_every_call_compiles_in_both_passes_of_a_custom_function(name, device, l
     call = CALLS[name]
 
     class Layer(torch.autograd.Function):
+        # Torch 2.10 takes no callable object from a closure here, whoever made it.
         # With a `to` that does nothing, torch 2.11 gives any such function a gradient of zero.
-        forward = staticmethod(lambda ctx, x: call(x).to(x.dtype, copy=True))
-        backward = staticmethod(lambda ctx, gradient: call(gradient).to(gradient.dtype))
+        forward = staticmethod(lambda ctx, x: CALLS[name](x).to(x.dtype, copy=True))
+        backward = staticmethod(lambda ctx, gradient: CALLS[name](gradient).to(gradient.dtype))
 
     x, gradient = torch.randn(2, 128, 128, dtype=torch.bfloat16, device=device).unbind()
     found = torch.compile(lambda x: Layer.apply(x), fullgraph=True, backend="aot_eager")(x.requires_grad_())

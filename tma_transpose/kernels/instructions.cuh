@@ -207,10 +207,15 @@ __device__ inline float floatOfHalf(unsigned short bits) {
   return value;
 }
 
+// On Hopper a move is one instruction for either half. For Blackwell it makes CUDA 13.2 spill in a fused quantize.
 __device__ inline float floatOfBFloat(unsigned short bits) {
+#if __CUDA_ARCH__ >= 1000
+  return __uint_as_float(unsigned(bits) << 16);
+#else
   float value;
   asm("mov.b32 %0, {0, %1};" : "=f"(value) : "h"(bits));
   return value;
+#endif
 }
 
 __device__ inline unsigned halvesOfE4M3s(unsigned short pair) {

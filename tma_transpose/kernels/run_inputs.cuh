@@ -12,8 +12,7 @@ __device__ constexpr int haloOf(int axis) {
 }
 
 struct Tile {
-  const Index* sizes;
-  Index origin[kRank];
+  Index sizes[kRank], origin[kRank];  // a pointer to the sizes would put their tensor in local memory
   char* shared;
 
   // The index of the first element loaded, which a halo can make negative.
@@ -23,7 +22,8 @@ struct Tile {
 __device__ inline Tile findTile(const Index* sizes) {
   alignas(1024) extern __shared__ char array[];
   constexpr int order[] = GRID_ORDER;
-  Tile tile{sizes, {}, array};
+  Tile tile{{}, {}, array};
+  FOR_RANGE(axis, 0, kRank) tile.sizes[axis] = sizes[axis];
   unsigned rest = kFlatGrid ? blockIdx.x : blockIdx.z;
   FOR_RANGE(place, 0, kGridRank) {
     int axis = order[place];

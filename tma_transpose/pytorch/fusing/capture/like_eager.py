@@ -53,7 +53,8 @@ LOGS = "torch._dynamo", "torch._subclasses.fake_tensor", "torch._logging", "torc
 # Libraries take other ways when they hear a yes: transformers then gives attention a mask, and so a slower kernel.
 ASKING = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting
 LAYERS = str(Path(torch.nn.__file__).parent)
-STAND_INS_FOR_BUILTINS = str(Path(torch.__file__).parent / "_dynamo" / "polyfills")
+# Their handlers raise again, or catch only what no tensor operation raises, such as the end of an iterator.
+HARMLESS_TRIES = "torch.nn.", "torch._dynamo.polyfills", "einops."
 # It writes an array while it follows the function, draws from a generator's old state, and only notes a stream.
 MISREAD = np.ndarray, np.generic, random.Random, torch.Stream, torch.Event
 NAMED_TUPLES_MAKER = vars(namedtuple("Any", ()))["_make"].__func__.__code__
@@ -132,7 +133,7 @@ def _newest(graph: torch.fx.Graph, before: int) -> Iterator[torch.fx.Node]:
 
 
 def _is_in_a_try(tracer: Any) -> bool:
-    """Or one of its callers is. Torch's `try` around hooks only raises again, and that in `reduce` ends an iterator."""
+    """Or one of its callers is."""
     while tracer is not None:
         handlers = {id(block.target) for block in tracer.block_stack}
         entry = getattr(tracer.current_instruction, "exn_tab_entry", None)
@@ -142,7 +143,7 @@ def _is_in_a_try(tracer: Any) -> bool:
             entry = entry.target.exn_tab_entry
         contexts = (one.ctx for one in tracer.stack if type(one).__name__ == "WithExitFunctionVariable")
         harmless = sum(type(context).__name__.startswith(CONTEXTS_IN_GRAPHS) for context in contexts)
-        if len(handlers) > harmless and not tracer.f_code.co_filename.startswith((LAYERS, STAND_INS_FOR_BUILTINS)):
+        if len(handlers) > harmless and not tracer.f_globals.get("__name__", "").startswith(HARMLESS_TRIES):
             return True
         tracer = tracer.parent
     return False
