@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support import assert_identical
+from support import assert_identical, run_python
 from torch.nn import functional
 
 import tma_transpose as tt
@@ -133,3 +133,13 @@ def negated(x):
 def test_it_can_be_copied_and_pickled():
     assert pickle.loads(pickle.dumps(negated)) is negated
     assert copy.deepcopy(tt.fuse(torch.neg, strict=True)).fn is torch.neg
+
+
+def test_the_package_may_be_found_through_a_dot_on_the_path():
+    code = """
+import sys; sys.path.insert(0, ".")
+import torch, tma_transpose as tt
+from tma_transpose.perf.operations import OPERATIONS
+print(tt.explain(OPERATIONS["quantize_1x128"].in_ours, [torch.empty(256, 256, device="meta")]).kernel_name)
+"""
+    assert run_python(code) == "tma_transpose_quantize"

@@ -13,7 +13,6 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -22,7 +21,7 @@ from torch import fx
 from torch.utils.module_tracker import ModuleTracker
 
 from tma_transpose.errors import AlwaysNew, Unsupported
-from tma_transpose.pytorch.fusing.capture.graphs import LIBRARIES, Graph, first_lines, uses_streams
+from tma_transpose.pytorch.fusing.capture.graphs import LIBRARIES, PACKAGE, Graph, first_lines, uses_streams
 from tma_transpose.pytorch.fusing.capture.like_eager import following_like_eager
 from tma_transpose.pytorch.fusing.planners import Planner
 from tma_transpose.pytorch.fusing.programs import Program
@@ -35,7 +34,6 @@ from tma_transpose.runtime.torch_private import are_hooks_allowed, is_watched, s
 
 MOST_CAPTURES = 64  # calls of one fused function on which Dynamo follows the same code anew
 REMEMBERED_CODES = 256
-PACKAGE = str(Path(__file__).parents[3])
 # Its own, and those that it meets in the function. Python then runs the frame, and raises the user's in their place.
 DYNAMOS_ERRORS = RuntimeError, AssertionError, LookupError, ValueError, TypeError, AttributeError, ArithmeticError
 SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

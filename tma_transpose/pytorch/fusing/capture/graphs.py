@@ -1,7 +1,6 @@
 """A graph of Dynamo's, with only what splitting needs of its notes."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from tma_transpose.pytorch.fusing.recording.calls import Example, is_answered
 from tma_transpose.pytorch.fusing.recording.symbolic import hint
 from tma_transpose.pytorch.fusing.recording.trees import leaves
 
-LIBRARIES = tuple(f"{Path(file).parents[up]}/" for file, up in ((torch.__file__, 0), (__file__, 3)))
+# As their code names them. A Path would drop the "." that sys.path may have put there.
+TORCH, PACKAGE = LIBRARIES = torch.__file__.removesuffix("__init__.py"), __file__.rpartition("pytorch/fusing")[0]
 STREAMS = (torch.Stream, torch.Event)
 
 

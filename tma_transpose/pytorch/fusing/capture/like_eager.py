@@ -8,14 +8,13 @@ import warnings
 from collections import OrderedDict, deque, namedtuple
 from collections.abc import Callable, Iterator
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from tma_transpose.pytorch.fusing.capture.graphs import LIBRARIES
+from tma_transpose.pytorch.fusing.capture.graphs import LIBRARIES, TORCH
 from tma_transpose.pytorch.fusing.recording import calls
 from tma_transpose.pytorch.fusing.recording.symbolic import hint
 from tma_transpose.pytorch.portable import is_being_fused
@@ -52,7 +51,7 @@ SETTINGS = {
 LOGS = "torch._dynamo", "torch._subclasses.fake_tensor", "torch._logging", "torch._guards"
 # Libraries take other ways when they hear a yes: transformers then gives attention a mask, and so a slower kernel.
 ASKING = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch.compiler.is_exporting
-LAYERS = str(Path(torch.nn.__file__).parent)
+LAYERS = f"{TORCH}nn/"
 # Their handlers raise again, or catch only what no tensor operation raises, such as the end of an iterator.
 HARMLESS_TRIES = "torch.nn.", "torch._dynamo.polyfills", "einops."
 # It writes an array while it follows the function, draws from a generator's old state, and only notes a stream.
