@@ -9,12 +9,12 @@ from emulator import EmulatedLauncher
 import tma_transpose as tt
 from tma_transpose.nvfuser.stack import why_no_nvfuser
 from tma_transpose.planning.gpu import H100
-from tma_transpose.pytorch import cast, permute, portable, quantize
+from tma_transpose.pytorch import cast, dequantize, permute, portable, quantize
 from tma_transpose.runtime import launch
 from tma_transpose.runtime.launch import Launcher
 from tma_transpose.runtime.shape_classes import ShapeClasses
 
-pytest.register_assert_rewrite("support", "cases", "functions", "programs", "quantizing")
+pytest.register_assert_rewrite("support", "cases", "functions", "programs", "quantizing", "fp8_reference")
 HAS_NVFUSER = why_no_nvfuser() is None
 collect_ignore = [] if HAS_NVFUSER else ["nvfuser"]
 HAS_GPU = torch.cuda.is_available() and torch.cuda.get_device_capability() >= (9, 0)
@@ -62,7 +62,7 @@ def untimed_guards():
 @pytest.fixture
 def fresh_frontends(monkeypatch):
     monkeypatch.setattr(portable, "CLASSES", ShapeClasses())
-    plans = permute._planned, cast._planned, quantize._planned
+    plans = permute._planned, cast._planned, quantize._planned, dequantize._planned
     caches = *plans, portable.has_kernels, portable.warn_once
     for cached in caches:
         cached.cache_clear()

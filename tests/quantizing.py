@@ -59,11 +59,16 @@ def swizzled(scales):
 def reference(
     x, block, dtype=FP8, *, layouts="both", power_of_two=False, amax_floor=1e-12, pad_to=1, swizzle=False, offsets=None
 ):
+    unpadded = x.shape[-2]
     x, found = torch.nn.functional.pad(x.detach().cpu().float(), (0, 0, 0, -x.shape[-2] % pad_to)), []
     for layout, turned in (("plain", lambda t: t), ("transposed", lambda t: t.mT)):
         if layouts not in ("both", layout):
             found += [None, None]
-        elif offsets is None or (block, layout) == ("row", "plain"):
+        elif offsets is not None and (block, layout) == ((1, 128), "transposed"):
+            ends = [end for end in offsets.tolist() if end < unpadded]
+            parts = [one_layout(part.mT, block, dtype, amax_floor, power_of_two) for part in x.tensor_split(ends)]
+            found += [torch.cat([data.flatten() for data, _ in parts]), torch.cat([scale for _, scale in parts], 1)]
+        elif offsets is None or (block != "tensor" and layout == "plain"):
             data, scale = one_layout(turned(x), block, dtype, amax_floor, power_of_two)
             found += [data, swizzled(scale) if swizzle else scale]
         else:

@@ -16,8 +16,9 @@ SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.D
 CALLS = [name for name in tt.__all__ if inspect.isfunction(getattr(tt, name))]
 DOCSTRINGS = {name: getattr(tt, name).__doc__ for name in (*CALLS, "TransposeParams")} | {
     f"{package}.{name}": getattr(getattr(tt, package), name).__doc__
-    for package in ("validators", "heuristics")
+    for package in ("validators", "heuristics", "fp8")
     for name in getattr(tt, package).__all__
+    if name != "Routing"
 }
 DOCSTRINGS["validators.check_broadcast_interference"] = DOCSTRINGS["axis_graph"]  # one example shows both
 
@@ -46,17 +47,14 @@ def test_fp8_gemm(tmp_path):
     assert len(errors) == 2 and all(0 < float(error) < 0.06 for error in errors)
 
 
-def test_fp8_linear_trains_as_bfloat16_does(tmp_path):
-    printed = run_example("fp8_linear.py", tmp_path)
-    exact, *losses = map(float, re.findall(r"loss (\S+)", printed))
-    assert exact < 0.6 * math.log(128) and losses == pytest.approx([exact] * 3, rel=0.02) and exact not in losses
-    assert printed.count("a step takes") == 3 * torch.cuda.is_available()
-    print(printed)
-
-
-def test_fp8_experts(tmp_path):
-    errors = re.findall(r"relative error (\S+)", run_example("fp8_experts.py", tmp_path))
-    assert len(errors) == 3 and all(0 < float(error) < 0.06 for error in errors)
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU it takes minutes")
+def test_fp8_training_stays_with_bfloat16(tmp_path):
+    pytest.importorskip("transformers")
+    found = re.findall(r"(\w+), (\w+): loss .* and (\S+) on held-out", run_example("fp8_training.py", tmp_path))
+    exact = {kind: float(loss) for kind, recipe, loss in found if recipe == "bfloat16"}
+    assert len(found) == 7 and max(exact.values()) < 0.7 * math.log(256)
+    assert all(float(loss) == pytest.approx(exact[kind], rel=0.01) for kind, _, loss in found)
+    assert (tmp_path / "fp8_training.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_changing_experts(tmp_path):

@@ -9,7 +9,7 @@ PACKAGE = ROOT / "tma_transpose"
 # A module imports only from its own part, and from the layers before its own.
 LAYERS = [
     *("errors cache_folder moved", "ir", "planning", "validators", "heuristics", "planner", "kernels", "runtime"),
-    *("pytorch nvfuser", "targets", "explanation", "perf", "command", "__main__ __init__"),
+    *("pytorch nvfuser", "fp8 targets", "explanation", "perf", "command", "__main__ __init__"),
 ]
 HEIGHTS = {part: height for height, layer in enumerate(LAYERS) for part in layer.split()}
 

@@ -14,11 +14,13 @@ from tma_transpose.moved import MovedModules
 from tma_transpose.planning.params import TransposeParams
 
 if TYPE_CHECKING:
+    from tma_transpose import fp8
     from tma_transpose.explanation import explain
     from tma_transpose.nvfuser.api import axis_graph, enabled, install, schedule, uninstall
     from tma_transpose.perf.tune import tune
     from tma_transpose.pytorch.ahead import compile_ahead
     from tma_transpose.pytorch.cast import cast_transpose
+    from tma_transpose.pytorch.dequantize import dequantize
     from tma_transpose.pytorch.fuse import fuse
     from tma_transpose.pytorch.permute import contiguous, permute, transpose
     from tma_transpose.pytorch.quantize import Quantized, quantize
@@ -36,8 +38,10 @@ __all__ = [
     "cast_transpose",
     "compile_ahead",
     "contiguous",
+    "dequantize",
     "enabled",
     "explain",
+    "fp8",
     "fuse",
     "heuristics",
     "install",
@@ -53,6 +57,7 @@ __all__ = [
 _HOMES = {
     "cast_transpose": "pytorch.cast",
     "compile_ahead": "pytorch.ahead",
+    "dequantize": "pytorch.dequantize",
     "explain": "explanation",
     "fuse": "pytorch.fuse",
     "tune": "perf.tune",
@@ -64,6 +69,8 @@ sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:
+    if name == "fp8":
+        return importlib.import_module(f"{__name__}.fp8")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

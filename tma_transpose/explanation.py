@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from itertools import islice
 from typing import Any
 
@@ -19,7 +19,7 @@ from tma_transpose.planning.gpu import H100, Gpu, gpu_named
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan, arena_bytes
 from tma_transpose.runtime import launch
-from tma_transpose.runtime.binaries import binary_of
+from tma_transpose.runtime.binaries import binary_of, spills
 from tma_transpose.targets import renderer_of, survey
 from tma_transpose.validators import bank_conflict_ways, bank_map
 
@@ -121,7 +121,8 @@ def explain(
 
     @cache
     def explained(problem: Problem) -> Explanation:
-        return explain_plan(make_plan(problem, card, given), renderer_of(fd_or_fn))
+        renderer = renderer_of(fd_or_fn)
+        return explain_plan(make_plan(problem, card, given, partial(spills, renderer=renderer)), renderer)
 
     try:
         card = choose_gpu(gpu, inputs)

@@ -1,9 +1,12 @@
 """Problem -> TransposeParams -> a validated Plan."""
 
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
-from tma_transpose.errors import KernelFault, ValidationError
+from tma_transpose.errors import KernelFault, Unsupported, ValidationError
 from tma_transpose.heuristics import choose_params
+from tma_transpose.heuristics.changing import reusing
 from tma_transpose.heuristics.memory import size_class
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import Gpu, require_tma
@@ -13,15 +16,39 @@ from tma_transpose.planning.plan import Plan
 from tma_transpose.validators import validate
 
 
-def make_plan(problem: Problem, gpu: Gpu, params: TransposeParams | None = None) -> Plan:
+def make_plan(
+    problem: Problem,
+    gpu: Gpu,
+    params: TransposeParams | None = None,
+    spills: Callable[[Plan], bool] = lambda _: False,
+    compiled: Sequence[Plan] = (),
+) -> Plan:
+    """Without `params` it takes no kernel that `spills`, and prefers that of a plan which is `compiled` already."""
     require_tma(gpu)
     plan = laid_out(problem, choose_params(problem, gpu, params), gpu)
+    if params not in (None, TransposeParams()):
+        validate(plan)
+        return plan
+    for one in chain([reusing(problem, plan, compiled)], _roomier(problem, plan)):
+        if not spills(_checked(one)):
+            return one
+    raise Unsupported("its kernel would spill registers to local memory")
+
+
+def _roomier(problem: Problem, plan: Plan) -> Iterator[Plan]:
+    """Plans that leave each thread more registers, or give it fewer elements."""
+    if problem.recipe:
+        given = [TransposeParams(resident_blocks=n) for n in (3, 2, 1) if n < (plan.params.resident_blocks or 4)]
+    else:
+        given = [TransposeParams(method="registers"), TransposeParams(method="registers", sub_tile_width=1)]
+    return (laid_out(problem, choose_params(problem, plan.gpu, one), plan.gpu) for one in given)
+
+
+def _checked(plan: Plan) -> Plan:
     try:
         validate(plan)
     except ValidationError as fault:
-        if params in (None, TransposeParams()):
-            raise KernelFault.to_report(fault, f"{gpu.name}, {problem}") from fault
-        raise
+        raise KernelFault.to_report(fault, f"{plan.gpu.name}, {plan.problem}") from fault
     return plan
 
 

@@ -16,7 +16,7 @@ COMPILER = ["g++", "-std=c++17", "-w", "-fpermissive", "-fPIC", "-fno-gnu-unique
 # Without the C++ library and its tables, a kernel builds in two thirds of the time.
 COMPILER += ["-fno-threadsafe-statics", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-fno-use-linker-plugin"]
 LINKING = ["-shared", "-Wl,-Bsymbolic", "-nodefaultlibs", "-lm", "-lgcc"]
-FAULTS = ["deadlock", "out of bounds", "misaligned", "shared overrun", "unfenced store"]
+FAULTS = ["deadlock", "out of bounds", "misaligned", "shared overrun", "unfenced store", "device-side assert"]
 
 
 class EmulatorFault(AssertionError):
@@ -86,6 +86,8 @@ def build(kernel, gpu, renderer, edit):
 class EmulatedLauncher:
     """Stands where runtime.launch.Launcher does. `edit` breaks the source, for tests of the emulator itself."""
 
+    spills = staticmethod(lambda plan, renderer: False)  # only NVRTC could tell
+
     def __init__(self, plan, device=None, renderer=OWN_RENDERER, edit=None):
         self.plan = plan
         self._library, self.name, parameters = build(plan.kernel, plan.gpu, renderer, edit)
@@ -112,6 +114,8 @@ class EmulatedLauncher:
 
 class Unlaunched:
     """A launcher's arguments, with no kernel behind them."""
+
+    spills = staticmethod(EmulatedLauncher.spills)
 
     def __init__(self, plan, device, renderer=OWN_RENDERER):
         self.arguments = Arguments(plan, renderer.render(plan.kernel, plan.gpu).parameters)

@@ -13,7 +13,7 @@
 #define __grid_constant__
 #define __launch_bounds__(...)
 
-enum Fault { kDeadlock = 1, kOutOfBounds = 2, kMisaligned = 4, kSharedOverrun = 8, kUnfencedStore = 16 };
+enum Fault { kDeadlock = 1, kOutOfBounds = 2, kMisaligned = 4, kSharedOverrun = 8, kUnfencedStore = 16, kFailedAssert = 32 };
 struct Dim { unsigned x, y, z; };
 struct Launch { Dim grid; unsigned threads, shared_bytes, range_count; char** ranges; void** arguments; };
 
@@ -61,14 +61,21 @@ static void __syncthreads() {
 
 // It waits for the warp alone, so that it hides no missing barrier.
 static unsigned warp_calls[32];
-static int __reduce_max_sync(unsigned, int own) {
-  static int largest[32][2];
-  unsigned warp = threadIdx.x / 32, ticket = warp_calls[warp]++, round = ticket / 32;
-  int& found = largest[warp][round % 2];
-  if (ticket % 32 == 0 || own > found) found = own;
+static const int* ofAllLanes(int own) {
+  static int values[32][2][32];
+  unsigned warp = threadIdx.x / 32, round = warp_calls[warp]++ / 32;
+  values[warp][round % 2][threadIdx.x % 32] = own;
   ++progress;
   while (warp_calls[warp] / 32 == round) yield();
-  return found;
+  return values[warp][round % 2];
+}
+
+static int __shfl_xor_sync(unsigned, int own, int distance) { return ofAllLanes(own)[threadIdx.x % 32 ^ distance]; }
+
+static int __reduce_max_sync(unsigned, int own) {
+  const int* all = ofAllLanes(own);
+  for (int lane = 0; lane < 32; ++lane) own = all[lane] > own ? all[lane] : own;
+  return own;
 }
 
 template <int... I> struct Places {};

@@ -23,6 +23,7 @@ template <class Word> void storeSharedIf(unsigned mask, unsigned bit, unsigned t
 template <class Word> void storeGlobalIf(bool wanted, void* to, Word word) { if (wanted) storeGlobal(to, word); }
 static void fetchIntoL2(const void* from) { isSound(from, 1, false); }
 static void raiseGlobal(void* cell, int bits) { if (isSound(cell, 4, false)) *(int*)cell = max(*(int*)cell, bits); }
+static void require(bool holds, const char*) { faults |= holds ? 0 : kFailedAssert; }
 
 static void initBarrier(char* barrier, unsigned count) { mbarrier::init(toSmem(barrier), count); }
 static void arriveAt(char*) { mbarrier::arriveExpectTX(0, 0); }
@@ -48,6 +49,7 @@ static unsigned short halfOf(unsigned word, bool isHigh) { return word >> 16 * i
 static unsigned maxOfPairs(unsigned a, unsigned b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xffff, b & 0xffff); }
 static float roughExp2(float x) { return exp2f(x); }
 static float roughInverse(float x) { return 1 / x; }
+static float roughQuotient(float a, float b) { return a / b; }
 static float floatOfHalf(unsigned short bits) { return __half::decoded(bits); }
 static float floatOfBFloat(unsigned short bits) { union { unsigned word; float value; } both{unsigned(bits) << 16}; return both.value; }
 static unsigned halvesOfE4M3s(unsigned short pair) { return __half::pair(__e4m3::decoded(pair), __e4m3::decoded(pair >> 8)); }

@@ -8,9 +8,12 @@ from quantizing import BLOCKS, assert_same, awkward, reference
 from support import FIRST_SEED, FP8, Guarded, assert_identical
 
 import tma_transpose as tt
+from tma_transpose.ir.recipes import Recipe
 from tma_transpose.planner import make_plan
+from tma_transpose.pytorch.quantize import quantize_by
 from tma_transpose.pytorch.quantize_in_torch import quantize_in_torch
 from tma_transpose.runtime import launch
+from tma_transpose.runtime.call import Call
 from tma_transpose.targets import analyze_target
 from tma_transpose.validators import check_bank_conflicts
 
@@ -18,17 +21,18 @@ from tma_transpose.validators import check_bank_conflicts
 def generated(generator, device):
     pick = generator.choice
     block, dtype = pick(BLOCKS), pick([torch.bfloat16, torch.float16, torch.float32])
-    is_grouped = isinstance(block, str) and pick([False, True])
+    is_grouped = block in ("tensor", "row", (1, 128)) and pick([False, True])
     sizes = [max(pick([1, 8, 16, 128]) * generator.randint(1, 40) % 700, 1) for _ in range(2)]
     shape = (*[pick([1, 2, 3]) for _ in range(0 if is_grouped else pick([0, 0, 1, 2]))], *sizes)
     order = pick([[*range(len(shape))]] * 2 + [generator.sample(range(len(shape)), len(shape))])
     memory = torch.empty_permuted([size + pick([0, 0, 0, 1, 8]) for size in shape], order, dtype=dtype, device=device)
     x = memory.fill_(torch.nan)[tuple(slice(-size, None) for size in shape)].copy_(awkward(shape, dtype))
     ends = sorted(pick([shape[-2], generator.randint(0, shape[-2])]) for _ in range(generator.randint(1, 9)))
+    ends = [end // 128 * 128 if block == (1, 128) and end < shape[-2] else end for end in ends]
     return x, {
         "block": block,
         "dtype": pick([FP8, torch.float8_e5m2]),
-        "layouts": pick(["both", "both", "plain", "transposed"]),
+        "layouts": pick(["both", "both", "plain", "plain", "transposed"]),
         "power_of_two": pick([False, True]),
         "amax_floor": pick([1e-12, 0, 1e-4]),
         "pad_to": pick([1, 1, 16, 5, 128]),
@@ -55,7 +59,7 @@ def check_generated(seed, count, device, launches):
         x, options = generated(generator, device)
         launches.clear()
         assert_same(tt.quantize(x, **options), reference(x, **options))
-        assert launches.names[-1] == "tma_transpose_quantize"
+        assert launches.names[-1].startswith("tma_transpose_quantize")
         plan, stored = run_amid_poison(x, options)
         check_bank_conflicts(plan)
         expected = quantize_in_torch(x, plan.problem.recipe, options["amax_floor"], options["offsets"], ())
@@ -72,6 +76,20 @@ def test_values_in_the_emulator(seed, emulated, launches):
 @pytest.mark.parametrize("seed", range(16))
 def test_values_on_the_gpu(seed, launches):
     check_generated(seed, 20, "cuda", launches)
+
+
+@pytest.mark.parametrize("block", ["tensor", "row"])
+@pytest.mark.parametrize("ends", [[0, 0, 7, 7, 131, 290], [128, 300]], ids=str)
+def test_a_gap_of_zeros_follows_each_group(block, ends, device, launches, monkeypatch):
+    x, offsets = awkward((300, 136), torch.bfloat16, device, True), torch.tensor(ends, dtype=torch.int32, device=device)
+    recipe, new = Recipe(block, "float8_e4m3fn", pad_to=16, gap=16), Call.new_result
+    monkeypatch.setattr(Call, "new_result", lambda *own: (y := new(*own), y.view(torch.uint8).fill_(0x7F))[0])
+    found, plain = quantize_by(x, recipe, 1e-12, offsets), reference(x, block, pad_to=16, offsets=offsets)
+    groups = plain.data_t.tensor_split(ends[:-1], 1)
+    spaced = torch.cat([part for group in groups for part in (group, torch.zeros(136, 16).to(FP8))], 1)
+    assert_same(found, plain._replace(data_t=spaced))
+    assert_identical(quantize_in_torch(x, recipe, 1e-12, offsets, ())[2].cpu(), spaced)
+    assert len(launches) == 3
 
 
 @pytest.mark.parametrize("block", ["tensor", "row"])

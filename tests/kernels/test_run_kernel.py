@@ -11,6 +11,7 @@ import tma_transpose as tt
 from tma_transpose.ir.problem import dense_strides
 from tma_transpose.kernels import render
 from tma_transpose.runtime.nvrtc import compile_source
+from tma_transpose.validators import bank_conflict_ways
 
 # The output's shape, its offset and the wanted run, in elements; then the jump steps that bytes get.
 GATHERS = {
@@ -34,6 +35,25 @@ def test_a_vector_crosses_axes_and_skews(kind, dtype, device):
     plan = check_case(Copy(source, target, {"method": "runs", "tile_size1": run, "tile_size2": 16}), device)
     (store,) = plan.kernel.stores
     assert plan.kernel.jump_steps(store) == tuple(min(step, store.vector) for step in steps)
+
+
+@pytest.mark.parametrize("inner", [(2,), (4,), (2, 2)], ids=str)
+@pytest.mark.parametrize(("outer", "offset"), [((136,), 0), ((135,), 0), ((5, 37), 3)], ids=str)
+def test_lanes_that_step_over_short_axes_keep_off_each_others_banks(outer, inner, offset, device):
+    shape = (64, *outer, *inner)
+    source = Layout(torch.int16, shape, tuple(dense_strides(shape[::-1]))[::-1], 0)
+    params = {"method": "runs", "tile_size1": 64 * len(outer) ** 2, "tile_size2": 64}
+    plan = check_case(Copy(source, dense(torch.int16, shape, offset), params), device)
+    assert plan.kernel.loads[0].skew_axis == len(outer) and (offset or bank_conflict_ways(plan) <= 2)
+
+
+@pytest.mark.parametrize("shape", [(40, 9, 26), (40, 301)], ids=str)
+@pytest.mark.parametrize("lanes", [4, 6])
+def test_lanes_past_a_runs_end_are_idle(lanes, shape, device):
+    source = Layout(torch.int16, shape, tuple(dense_strides(shape[::-1]))[::-1], 0)
+    params = {"method": "runs", "tile_size1": 80, "tile_size2": 16, "lanes_along_free_side": lanes}
+    (store,) = check_case(Copy(source, dense(torch.int16, shape), params), device).kernel.stores
+    assert store.group == lanes and store.slots > store.vectors
 
 
 def dense(dtype, shape, offset=0):

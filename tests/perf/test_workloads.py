@@ -68,6 +68,7 @@ def test_the_shipped_and_the_random_workloads():
         "narrow",
         "quantize",
         "jobs",
+        "casts",
         "corners",
         "forms",
         "windows",

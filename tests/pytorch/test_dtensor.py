@@ -1,32 +1,13 @@
 """A DTensor is permuted and quantized shard by shard."""
 
-import os
-
 import pytest
 import torch
-import torch.distributed as dist
-from emulator import EmulatedLauncher
 from quantizing import BLOCKS, assert_same, awkward, reference
+from ranks import join, leave, spawn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 from torch.distributed.tensor.debug import CommDebugMode
 
 import tma_transpose as tt
-from tma_transpose.planning.gpu import H100
-from tma_transpose.pytorch import cast, permute, quantize
-from tma_transpose.runtime import launch
-
-
-def join(rank, meeting):
-    """With PyTorch's ways taken out, only our kernels can answer."""
-    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
-    launch.gpu_of, launch.Launcher = lambda device: H100, EmulatedLauncher
-    quantize.quantize_in_torch = permute._copy_in_torch = cast._cast = None
-
-
-def leave(rank, meeting):
-    dist.barrier()
-    meeting.with_name(f"done{rank}").touch()
-    os._exit(0)  # on a busy machine, the interpreter's own exit can abort
 
 
 def one_rank(rank, meeting):
@@ -48,8 +29,7 @@ def one_rank(rank, meeting):
 
 
 def test_two_processes_permute_their_shards_with_no_communication(tmp_path):
-    torch.multiprocessing.spawn(one_rank, (tmp_path / "meeting",), nprocs=2)
-    assert len(list(tmp_path.glob("done*"))) == 2
+    assert spawn(one_rank, tmp_path) == 2
 
 
 def gathered(found):
@@ -122,5 +102,4 @@ def quantizing_rank(rank, meeting):
 
 
 def test_two_processes_quantize_their_shards_as_the_whole_tensor(tmp_path):
-    torch.multiprocessing.spawn(quantizing_rank, (tmp_path / "meeting",), nprocs=2)
-    assert len(list(tmp_path.glob("done*"))) == 2
+    assert spawn(quantizing_rank, tmp_path) == 2

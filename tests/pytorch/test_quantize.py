@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from emulator import EmulatorFault
 from quantizing import BLOCKS, assert_same, awkward, reference
 from support import FP8, meta
 
@@ -14,6 +15,7 @@ from tma_transpose.pytorch.quantize_in_torch import quantize_in_torch
 
 each_block = pytest.mark.parametrize("block", BLOCKS, ids=str)
 E5M2 = torch.float8_e5m2
+FEW_ROWS = [((1, 128), (1, 128)), ((1, 128), (2, 49, 648))]
 
 
 def passes(block):
@@ -26,12 +28,12 @@ def check(request, launches, fresh_frontends):
     if request.param == "emulator":
         request.getfixturevalue("emulated")
 
-    def run(x, block, *arguments, view=lambda x: x, offsets=None, **options):
+    def run(x, block, *arguments, view=lambda x: x, offsets=None, kernels=None, **options):
         device = "cuda" if request.param == "cuda" else "cpu"
         x, offsets = view(x.to(device)), offsets and torch.tensor(offsets, dtype=torch.int32, device=device)
         launches.clear()
         found = tt.quantize(x, block, *arguments, offsets=offsets, **options)
-        assert launches.names == (passes(block) if x.numel() and request.param != "pytorch" else [])
+        assert launches.names == ((kernels or passes(block)) if x.numel() and request.param != "pytorch" else [])
         assert_same(found, reference(x, block, *arguments, offsets=offsets, **options))
         return found
 
@@ -140,11 +142,49 @@ def test_a_worked_example(check):
     assert data_t.float().tolist() == [[448, 224], [-448, 16]] and scale_t[1] == 1 / 64
 
 
+@pytest.mark.parametrize(
+    ("block", "shape"),
+    [
+        *(("row", (*batch, size)) for *batch, size in ((3, 5, 8), (37, 136), (5, 1000), (2, 3, 4104), (2, 32768))),
+        *FEW_ROWS,
+    ],
+    ids=str,
+)
+def test_the_plain_layout_alone_takes_one_read(block, shape, check):
+    lines = ["tma_transpose_quantize_lines"]
+    check(awkward(shape, torch.bfloat16), block, layouts="plain", kernels=lines)
+    check(awkward(shape, torch.float32), block, E5M2, layouts="plain", pad_to=6, power_of_two=True, kernels=lines)
+
+
+def test_rows_that_are_too_long_or_ragged_for_that_take_two(check):
+    for shape in ((2, 32776), (9, 130)):
+        check(awkward(shape, torch.bfloat16), "row", layouts="plain")
+
+
+@pytest.mark.parametrize(
+    ("rows", "ends", "pad_to"),
+    [(512, [128, 128, 512], 1), (512, [0, 256], 1), (389, [256, 389, 389], 1), (300, [128, 300], 256), (5, [5], 16)],
+    ids=str,
+)
+def test_each_experts_blocks_of_128_are_a_matrix_of_their_own(rows, ends, pad_to, check):
+    check(awkward((rows, 200), torch.bfloat16), (1, 128), offsets=ends, pad_to=pad_to)
+    check(awkward((136, rows), torch.float32), (1, 128), view=torch.t, offsets=ends, layouts="transposed")
+
+
+@pytest.mark.parametrize("way", ["emulator", "pytorch"])
+def test_offsets_that_would_cut_a_block_of_128_fail(way, request):
+    request.getfixturevalue("emulated" if way == "emulator" else "fresh_frontends")
+    error, message = (EmulatorFault, "device-side assert") if way == "emulator" else (RuntimeError, "multiple of 128")
+    for ends in ([100, 256], [128, 200]):
+        with pytest.raises(error, match=message):
+            tt.quantize(torch.ones(256, 128), (1, 128), offsets=torch.tensor(ends, dtype=torch.int32))
+
+
 @each_block
 def test_opcheck(block, device, launches):
     name = block if isinstance(block, str) else "{}x{}".format(*block)
     offsets = torch.tensor([40, 131], dtype=torch.int32, device=device) if name == "row" else None
-    fields = name, "float8_e4m3fn", "both", name == "1x32", 16, name == "1x32", "all"
+    fields = name, "float8_e4m3fn", "both", name == "1x32", 16, name == "1x32", "all", 0
     torch.library.opcheck(
         torch.ops.tma_transpose.quantize, (torch.randn(131, 136, device=device), 0.1, offsets, [], *fields)
     )
@@ -241,7 +281,7 @@ ENDS = torch.tensor([2, 4], dtype=torch.int32)
         ({"x": torch.zeros(4)}, "2 or more dimensions"),
         ({"x": torch.zeros(4, 4).double()}, "x has dtype torch.float64"),
         ({"x": torch.zeros(4, 4).to_sparse()}, "sparse"),
-        ({"offsets": ENDS, "block": (1, 128)}, "offsets apply to"),
+        ({"offsets": ENDS, "block": (128, 128)}, "offsets apply to"),
         ({"offsets": ENDS, "x": torch.zeros(2, 4, 4)}, "offsets divide the rows of one matrix"),
         *(({"offsets": ends}, "offsets must be an int32") for ends in (ENDS.long(), ENDS[None], ENDS[:0], [2, 4])),
         ({"offsets": ENDS.to("meta")}, "offsets are on meta"),

@@ -166,7 +166,7 @@ class Identity(torch.autograd.Function):
         (lambda x: T(F.dropout(x, 0.0) + F.dropout(x, 1e-30)), "`dropout`"),
         (lambda x: T(x + 0 * torch.rand(64, device=x.device)), "`rand`.*random numbers"),
         (lambda x: T(x.clamp_(-99, 99)[:, [2, 1, 0]] * 2), "`clamp_`"),
-        (lambda x: T(x[:, [2, 1, 0]]), "`getitem`.*indexes by a tensor or a list.*`flip`"),
+        (lambda x: T(x[:, [2, 1, 0]]), "`getitem`.*indexes by a mask, or along a later axis.*`flip`"),
         (lambda x: T(x) * x[0, 0].item(), "Python runs a step.*item"),
         (lambda x: T(Identity.apply(x)), "Python runs a step.*custom autograd.Function"),
         (

@@ -26,7 +26,8 @@ __all__ = ["choose_params", "is_output_smem_transpose"]
 
 TMA = TransposeParams(method="tma")
 TMA_FIELDS = ("is_output_smem_transpose", "use_tma_store", "interleave_rows")
-SUB_TILE_FIELDS = ("elements_per_chunk", "sub_tile_width", "lanes_along_free_side")
+FILL_FIELDS = ("elements_per_chunk", "sub_tile_width")
+SUB_TILE_FIELDS = (*FILL_FIELDS, "lanes_along_free_side")
 
 
 def choose_params(problem: Problem, gpu: Gpu, given: TransposeParams | None = None) -> TransposeParams:
@@ -44,7 +45,7 @@ def choose_params(problem: Problem, gpu: Gpu, given: TransposeParams | None = No
     if not isinstance(params, TransposeParams):
         raise TypeError(f"params must be a TransposeParams, not a {type(params).__name__}")
     if problem.recipe:
-        return choose_blocks(problem, params)
+        return choose_blocks(problem, gpu, params)
     if params.method == "blocks":
         raise InvalidParams("method='blocks' is the kernel of `quantize`, and nothing is quantized. Drop it.")
     methods = _methods(problem, gpu, params)
@@ -91,7 +92,7 @@ def _refuse_idle_fields(problem: Problem, params: TransposeParams) -> None:
     idle = {
         "tma": ("whole_sectors",),
         "registers": (*TMA_FIELDS, "use_tma_load", "whole_sectors"),
-        "runs": (*TMA_FIELDS, *SUB_TILE_FIELDS[2 * needs_fill(problem) :]),
+        "runs": (*TMA_FIELDS, *(() if needs_fill(problem) else FILL_FIELDS)),
     }[str(params.method)]
     if named := [f"{name}={value}" for name in idle if (value := getattr(params, name))]:
         raise InvalidParams(f"method={params.method!r} has no use for {', '.join(named)}. Drop one or the other.")

@@ -12,7 +12,7 @@ from tma_transpose.heuristics.runs import has_a_fitting_tile, run_candidates
 from tma_transpose.heuristics.sides import choose_sides, workable_modes
 from tma_transpose.heuristics.tile_amounts import tile_amounts
 from tma_transpose.heuristics.tiles import stays_in_registers, tile_candidates
-from tma_transpose.ir.problem import Operand, Problem
+from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.division import needs_fill
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, Gpu
 from tma_transpose.planning.layout import laid_out
@@ -74,23 +74,6 @@ def refuse_tiny_matrices(problem: Problem, gpu: Gpu) -> None:
         )
 
 
-def refuse_scattered(problem: Problem) -> None:
-    """After a reshape across a transpose, no axis may have neighbours in one sector, though the whole tensor is read.
-
-    One kernel then has 27% of copy speed on an H200, and two have 45 together.
-    """
-
-    def is_scattered(operand: Operand) -> bool:
-        if not (window := operand.window) or not window.derived or operand.role != "values":
-            return False
-        steps = [step for step, size in zip(window.usual_steps(), problem.sizes, strict=True) if step and size > 1]
-        return min(steps, default=0) * operand.itemsize >= SECTOR_BYTES and 2 * window.elements > window.span
-
-    scattered = sum(problem.bytes_of(operand) for operand in problem.inputs if is_scattered(operand))
-    if scattered and 4 * scattered > problem.moved_bytes >= RUNS_MIN_BYTES:
-        raise Unsupported("a reshape across a transpose scatters its loads, so two kernels are faster than one")
-
-
 def completions(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[TransposeParams]:
     """`params` has a method. Each has another tile, and the fields that follow from it."""
     params = params.filled(store_cache_policy="normal")
@@ -127,7 +110,7 @@ def amounts_of(plan: Plan, *, with_conflicts: bool = True) -> dict[str, float]:
     if isinstance(plan.kernel, RunKernel):
         return run_amounts(plan, plan.kernel, with_conflicts=with_conflicts)
     assert isinstance(plan.kernel, TileKernel)
-    return tile_amounts(plan, plan.kernel)
+    return tile_amounts(plan, plan.kernel, with_conflicts=with_conflicts)
 
 
 def by_price(plans: list[Plan]) -> Iterator[tuple[float, Plan]]:

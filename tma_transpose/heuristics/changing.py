@@ -1,5 +1,6 @@
 """For an axis whose length keeps changing: a few kernels serve all its lengths, so that few calls wait for NVRTC."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tma_transpose.heuristics.candidates import by_price, cheapest, legal_plans, plans_of, price
@@ -13,6 +14,7 @@ from tma_transpose.planning.run_kernel import RunKernel
 
 # What a shared kernel may lose to a length's own. Such a call takes the host several times as long in any case.
 SHARING_SECONDS = 5e-6
+REUSE_SECONDS = 1.5e-6  # and what a kernel that is compiled may lose to a shared one that is not
 SHARES_OF_L2 = {True: 1 / 2, False: 4}  # the typical problem's bytes at most, for small ones and for the others
 MIN_TYPICAL_LENGTH = 4 * LINE_BYTES  # a tile would take a shorter axis whole
 
@@ -31,6 +33,19 @@ def shared_plan(problem: Problem, plans: list[Plan]) -> Plan:
                     return plan
     general = [plan for plan in plans if not _holds_the_length(plan)]
     return cheapest(general) if general else own
+
+
+def reusing(problem: Problem, plan: Plan, compiled: Sequence[Plan]) -> Plan:
+    """In place of `plan`, the cheapest that has the kernel of another length, if that loses next to nothing."""
+    if problem.recipe or any(plan.kernel == one.kernel for one in compiled):
+        return plan
+    serving = [
+        found
+        for one in compiled
+        for found in legal_plans(replace(problem, changing_axis=one.problem.changing_axis), plan.gpu, [one.params])
+        if found.kernel == one.kernel and (price(found) - price(plan)) * Pace(plan).seconds <= REUSE_SECONDS
+    ]
+    return cheapest(serving) if serving else plan
 
 
 def _holds_the_length(plan: Plan) -> bool:

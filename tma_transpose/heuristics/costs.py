@@ -62,7 +62,7 @@ FITTED: Costs = {
     "gather_issue": 0.591,  # as "issue"
     "gather_block": 1.15,  # one block's instructions, with which the last wave ends
     "gather_thread": 7.14,  # as "thread", on a small tensor
-    "conflict": 0.357,  # of the time that it takes beyond its share, since other blocks load meanwhile
+    "conflict": 0.357,  # of shared memory's time beyond its share, in a tile kernel too. Other blocks load meanwhile.
     # Its blocks: starting one, and holding each byte of its tile. The sum is least at 8 KB.
     "block": 89.4,
     "tile_byte": 1.28e-6,

@@ -5,9 +5,10 @@ from math import prod
 from tma_transpose.heuristics.memory import is_small
 from tma_transpose.ir.integers import ceil_div
 from tma_transpose.ir.problem import Operand, Program
-from tma_transpose.planning.gpu import WARP
+from tma_transpose.planning.gpu import WARP, Gpu
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_plan import run_rank
+from tma_transpose.validators.bank_conflicts import access_costs
 
 CYCLES_PER_SECOND = 1.75e9  # an SM's clock under load
 LAUNCH_SECONDS = 1.6e-6  # what a copy takes beyond its bytes
@@ -16,10 +17,14 @@ LANES_PER_CYCLE = 4 * WARP  # that an SM issues
 FREE_SHARE = 0.7  # of an SM's issue slots or of its shared memory. Beyond it, the SM sets the pace and DRAM waits.
 
 
+def streaming_seconds(moved_bytes: int, gpu: Gpu) -> float:
+    return moved_bytes / (SHARE_OF_PEAK * gpu.bytes_per_sm_second * gpu.multiprocessors)
+
+
 class Pace:
     def __init__(self, plan: Plan) -> None:
         problem, gpu = plan.problem, plan.gpu
-        streaming = problem.moved_bytes / (SHARE_OF_PEAK * gpu.bytes_per_sm_second * gpu.multiprocessors)
+        streaming = streaming_seconds(problem.moved_bytes, gpu)
         self.seconds = streaming + LAUNCH_SECONDS
         self.cycles = self.seconds * CYCLES_PER_SECOND
         self.microsecond = 1e-6 / self.seconds
@@ -33,6 +38,12 @@ class Pace:
     def busy(self, cycles_per_block: float) -> float:
         """The share of the time for which that occupies each SM."""
         return cycles_per_block * self.blocks_per_sm / self.cycles
+
+
+def conflicts_beyond_share(plan: Plan, block_bytes: float, other_passes: float = 0) -> float:
+    """Of the time in which the memory moves one block's bytes. Shared memory makes one pass a cycle."""
+    cycles = block_bytes / plan.gpu.bytes_per_sm_second * CYCLES_PER_SECOND
+    return max((other_passes + sum(cost.wavefronts for cost in access_costs(plan.kernel))) / cycles - FREE_SHARE, 0)
 
 
 def instructions_of(program: Program) -> float:

@@ -7,10 +7,10 @@ from operator import add
 from tma_transpose.heuristics.fills import fill_instructions, fill_wavefronts, passes_of
 from tma_transpose.heuristics.memory import copy_itemsize
 from tma_transpose.heuristics.pace import (
-    CYCLES_PER_SECOND,
     FREE_SHARE,
     LANES_PER_CYCLE,
     Pace,
+    conflicts_beyond_share,
     instructions_of,
     run_length,
 )
@@ -19,7 +19,6 @@ from tma_transpose.planning.gpu import LINE_BYTES
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_kernel import RunKernel
 from tma_transpose.planning.run_plan import run_rank, starts_aligned
-from tma_transpose.validators.bank_conflicts import access_costs
 
 # Instructions, roughly: for a thread to find its tile, and to find a vector to load, one to store, or a cut element.
 START, LOAD, STORE, CUT = 60, 25, 30, 40
@@ -30,13 +29,14 @@ def run_amounts(plan: Plan, kernel: RunKernel, *, with_conflicts: bool) -> dict[
     pace, tile, itemsize = Pace(plan), kernel.tile, copy_itemsize(plan.problem)
     tile_bytes, used_bytes = prod(tile) * itemsize, plan.problem.moved_bytes / 2 / plan.problem.count_tiles(tile)
     halo = (prod(map(add, tile, kernel.halo)) / prod(tile) - 1) / itemsize
+    loads = fill_wavefronts(plan.problem, kernel.fill) if kernel.fill and with_conflicts else 0
     of_bytes = _runs_for_each_byte(plan, kernel, is_small=bool(pace.in_l2)) | {
         "block": 1 / used_bytes,
         "tile_byte": tile_bytes * (FILLED_TILE if kernel.fill else 1),
         "idle_thread": (tile_bytes / used_bytes - 1) / itemsize,
         "halo": halo / itemsize,
         "last_wave": 1 / pace.blocks_per_sm,
-        "conflict": _gather_beyond_its_share(plan, kernel, tile_bytes) if with_conflicts else 0,
+        "conflict": conflicts_beyond_share(plan, 2 * tile_bytes, loads) if with_conflicts else 0,
     }
     filling = fill_instructions(plan.problem, kernel.fill) if kernel.fill else 0
     block_cycles = (_instructions(kernel, instructions_of(kernel.program)) + filling) / LANES_PER_CYCLE
@@ -76,13 +76,6 @@ def _instructions(kernel: RunKernel, arithmetic: float) -> float:
         elementwise = store.vector * (3 + len(store.order)) / 2
         gathers = sum(6 if store.alignments[place] else elementwise for place in read if kernel.loads[place].order)
         cuts = 2 * store.vector * (store.shift_step < store.vector and not store.halo)
-        run = store.vectors * (STORE + gathers + store.vector * arithmetic) + cuts * (CUT + arithmetic)
+        run = store.slots * (STORE + gathers + store.vector * arithmetic) + cuts * (CUT + arithmetic)
         count += kernel.runs_of(store) * run
     return count
-
-
-def _gather_beyond_its_share(plan: Plan, kernel: RunKernel, tile_bytes: float) -> float:
-    """Shared memory makes one pass a cycle."""
-    cycles = 2 * tile_bytes / plan.gpu.bytes_per_sm_second * CYCLES_PER_SECOND
-    loads = fill_wavefronts(plan.problem, kernel.fill) if kernel.fill else 0
-    return max((loads + sum(cost.wavefronts for cost in access_costs(kernel))) / cycles - FREE_SHARE, 0)

@@ -6,13 +6,13 @@ from math import prod
 
 from tma_transpose.heuristics.fills import ELEMENT_CHUNK, sub_tiles
 from tma_transpose.heuristics.memory import MAX_CHEAP_COST, copy_itemsize, load_policy, resident_blocks
-from tma_transpose.ir.integers import ceil_div
+from tma_transpose.ir.integers import ceil_div, round_up
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.division import gathered, needs_fill
 from tma_transpose.planning.gpu import MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import arena_bytes
-from tma_transpose.planning.run_kernel import RunKernel
+from tma_transpose.planning.run_kernel import LINE_VECTORS, RunKernel
 from tma_transpose.planning.run_plan import lay_out, leaders, runs_obstacle, tile_extents, with_free_rows
 
 RUN_BYTES = [2**power for power in range(6, 15)]
@@ -22,6 +22,7 @@ BULK_MIN_BYTES = 512  # one bulk copy of fewer bytes takes longer than a 16-byte
 # A tiny tensor is loaded with no cap on blocks, and with evict_first. Past this share of L2 that costs 3 to 7 points.
 TINY_SHARE_OF_L2 = 1 / 3
 MOST_FILLED_TILES_APART = 16  # in size. A fill's plans take long to make, and the smallest never win.
+GROUPS = 8, 6, 4  # of lanes along a run, which store whole sectors
 TINY_BULK_MIN_BYTES = 160  # evict_first needs a bulk copy, and repays a shorter one
 
 
@@ -48,19 +49,28 @@ def run_candidates(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[
     if fills:
         least = min(max(map(prod, fitting)), MAX_TILE_BYTES // 2) // MOST_FILLED_TILES_APART
         fitting = [tile for tile in fitting if prod(tile) >= least or _may_grow(problem, params, tile, ELEMENT_CHUNK)]
-    listed = {
-        tile: _completed(problem, gpu, params, lay_out(rest, tile, SECTOR_BYTES), *runs_of[tile]) for tile in fitting
-    }
+    kernels = {tile: lay_out(rest, tile, SECTOR_BYTES) for tile in fitting}
+    listed = [
+        (tile, _completed(problem, gpu, params.filled(lanes_along_free_side=lanes), kernel, *runs_of[tile]))
+        for tile, kernel in kernels.items()
+        for lanes in _lane_counts(kernel)
+    ]
     if not fills:
-        return list(listed.values())
+        return list(dict.fromkeys(one for _, one in listed))
     shaped = []
-    for (chunk, rows), (tile, one) in product(sub_tiles(problem, params), listed.items()):
+    for (chunk, rows), (tile, one) in product(sub_tiles(problem, params), dict.fromkeys(listed)):
         one = replace(one, elements_per_chunk=chunk, chunks_per_thread=rows)
         shaped += [one.filled(sub_tile_width=1)] * (prod(tile) >= least)
         if chunk <= ELEMENT_CHUNK < rows and _may_grow(problem, params, tile, rows):
             is_fitting = _staged_bytes(rest, with_free_rows(problem, tile, rows)) <= MAX_TILE_BYTES
             shaped += [replace(one, sub_tile_width=rows)] * is_fitting
     return shaped
+
+
+def _lane_counts(kernel: RunKernel) -> list[int | None]:
+    """More than a cache line of lanes along one run meet in the banks. Fewer leave some idle at its end."""
+    crowded = [s.vectors for s in kernel.stores if s.group > LINE_VECTORS and kernel.runs_of(s) >= WARP // LINE_VECTORS]
+    return [None, min(GROUPS, key=lambda lanes: round_up(crowded[0], lanes))] if crowded else [None]
 
 
 def _may_grow(problem: Problem, params: TransposeParams, tile: tuple[int, ...], rows: int) -> bool:

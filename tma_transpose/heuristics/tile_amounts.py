@@ -3,7 +3,7 @@
 from collections import defaultdict
 from math import ceil, prod
 
-from tma_transpose.heuristics.pace import FREE_SHARE, LANES_PER_CYCLE, Pace, run_length
+from tma_transpose.heuristics.pace import FREE_SHARE, LANES_PER_CYCLE, Pace, conflicts_beyond_share, run_length
 from tma_transpose.ir.problem import Operand
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, WARP
 from tma_transpose.planning.moves import Move
@@ -22,7 +22,7 @@ FREE_BOX_ROWS, FREE_SECTORS, FREE_LOADS = 0.1, 0.1, 0.05
 LOADS_AT_ONCE = 4  # of a thread. Further ones wait their turn.
 
 
-def tile_amounts(plan: Plan, kernel: TileKernel) -> dict[str, float]:
+def tile_amounts(plan: Plan, kernel: TileKernel, *, with_conflicts: bool) -> dict[str, float]:
     pace, problem, elements = Pace(plan), plan.problem, prod(kernel.tile)
     used = prod(problem.sizes) / prod(plan.grid)
     tile_bytes = elements * problem.moved_bytes / prod(problem.sizes)
@@ -47,6 +47,7 @@ def tile_amounts(plan: Plan, kernel: TileKernel) -> dict[str, float]:
         "loads_across_a_box": pace.streaming * bool(staged) * any(m.is_crossing and not m.is_output for _, m in plain),
         "tma_store": pace.microsecond * bool(plan.params.use_tma_store),
         "box_row": max(pace.busy(box_rows) - FREE_BOX_ROWS, 0),
+        "conflict": pace.streaming * conflicts_beyond_share(plan, tile_bytes) if with_conflicts else 0,
         "plain_store": max(pace.busy(sectors) - FREE_SECTORS, 0),
         "plain_load": max(pace.busy(loads / WARP) - FREE_LOADS, 0),
         "queued_load": queued_loads * pace.microsecond,

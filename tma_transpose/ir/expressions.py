@@ -27,7 +27,7 @@ from tma_transpose.ir.problem import (
 from tma_transpose.ir.stages import Chain, Stage, joined, only_testing, reading, steps_of
 from tma_transpose.ir.symbols import gcd
 from tma_transpose.ir.views import Walk
-from tma_transpose.ir.windows import Member, Table
+from tma_transpose.ir.windows import Lookup, Member, Table
 
 # A later slice may drop some loads, so a value on the way may have more than a kernel takes. Joins of joins multiply
 # them, and would take minutes to reach the kernel's own limit.
@@ -42,6 +42,9 @@ class TensorInfo:
     strides: tuple[int, ...]
     dtype: str
     alignment: int = 16
+
+
+Load = tuple[int, TensorInfo, int]  # an argument's position, a tensor in it, and the element at which that starts
 
 
 @dataclass(frozen=True)
@@ -72,10 +75,9 @@ class Expressions:
         chain = (reading(tensor.sizes, tensor.strides, start),)
         return Value(self._add(_Node(Step("load", tensor.dtype, (), position), chain, tensor.alignment)), tensor.sizes)
 
-    def table(self, loads: Sequence[tuple[int, TensorInfo, int]], axis: int | None, order: Sequence[int]) -> Value:
+    def table(self, loads: Sequence[Load], axis: int | None, order: Sequence[int]) -> Value:
         """Loads with equal strides, stacked; or with an axis, ones that are dense in that order, joined along it."""
-        members = tuple(Member(position, start, span(one.sizes, one.strides)) for position, one, start in loads)
-        first, itemsize = loads[0][1], ITEMSIZES[loads[0][1].dtype]
+        members, first = tuple(_member(*load) for load in loads), loads[0][1]
         if axis is None:
             table, shape = Table(members), (len(loads), *first.sizes)
             strides = [pitch_of(table), *first.strides]
@@ -85,9 +87,24 @@ class Expressions:
             table = Table(members, (0, *accumulate(one.sizes[axis] * strides[axis] for _, one, _ in loads)))
             for dim in order[: order.index(axis)]:
                 strides[dim] = strides[dim] // table.starts[-1] * pitch_of(table)
-        starts = (start * itemsize for start in (*table.starts, *(member.start for member in members)))
-        alignment = gcd(*{one.alignment for _, one, _ in loads}, *starts)
-        step = Step("load", first.dtype, (), members[0].position)
+        starts = *table.starts, *(member.start for member in members)
+        return self._through(table, shape, strides, gcd(*{one.alignment for _, one, _ in loads}), starts)
+
+    def gather(self, rows: Load, index: Load, wraps: bool) -> Value:
+        """The rows that a vector names."""
+        (_, x, start), (_, vector, _) = rows, index
+        row_span = span(x.sizes[1:], x.strides[1:])
+        lookup = Lookup(vector.sizes[0], vector.strides[0], x.sizes[0], x.strides[0], row_span, wraps)
+        table = Table((_member(*rows), _member(*index)), lookup=lookup)
+        shape, strides = (lookup.indices, *x.sizes[1:]), (pitch_of(table), *x.strides[1:])
+        return self._through(table, shape, strides, x.alignment, (start, lookup.row_stride))
+
+    def _through(
+        self, table: Table, shape: tuple[int, ...], strides: Sequence[int], alignment: int, starts: Sequence[int]
+    ) -> Value:
+        first = table.members[0]
+        alignment = gcd(alignment, *(start * ITEMSIZES[first.dtype] for start in starts))
+        step = Step("load", first.dtype, (), first.position)
         return Value(self._add(_Node(step, (reading(shape, strides),), alignment, table=table)), shape)
 
     def scalar(self, scalar: Scalar, is_cpu_tensor: bool = False) -> Value:
@@ -241,6 +258,10 @@ class Expressions:
                 f"its moves repeat its arithmetic, to more than the {MAX_STEPS} steps that a kernel takes"
             )
         return list(done)
+
+
+def _member(position: int, tensor: TensorInfo, start: int) -> Member:
+    return Member(position, start, span(tensor.sizes, tensor.strides), tensor.dtype)
 
 
 def _input(node: _Node, sizes: tuple[int, ...]) -> Operand | bool:

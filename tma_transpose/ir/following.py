@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tma_transpose.ir.integers import round_up
 from tma_transpose.ir.stages import Chain, Fold, Stage, row_major
 from tma_transpose.ir.symbols import gcd
-from tma_transpose.ir.windows import MAX_VECTOR, RAMP, Bound, Derived, Form, Table, Window
+from tma_transpose.ir.windows import MAX_ALIGNMENT, RAMP, Bound, Derived, Form, Table, Window
 
 
 class Term(NamedTuple):
@@ -61,17 +61,18 @@ def window_of(chain: Chain, sizes: Sequence[int], is_mask: bool = False, table: 
     if table:
         outer, position = follower.divided(position, pitch_of(table), pitch_of(table))
     (derived, bounds, (address, outer_form)), last = follower.finished(position.form, outer.form), chain[-1]
-    ends = [prod(sizes), *(max(stage.reach.stop, abs(stage.origin)) for stage in chain)]
+    spans = [member.span for member in table.members] if table else [last.reach.stop]
+    ends = [prod(sizes), *spans, *(max(stage.reach.stop, abs(stage.origin)) for stage in chain)]
     if not any(divisor for _, divisor in derived):  # a kernel may then step to an element from one that is outside
         ends.append(abs(address.start) + sum(abs(f) * (n - 1) for f, n in zip(address.factors, sizes, strict=False)))
     elements = prod(size for size, _, stride in last.digits if stride)
-    span = table.members[0].span if table else last.reach.stop
-    return Window(derived, bounds, address, span, elements, max(ends), table and replace(table, outer=outer_form))
+    return Window(derived, bounds, address, spans[0], elements, max(ends), table and replace(table, outer=outer_form))
 
 
 def pitch_of(table: Table) -> int:
     """As one tensor, its members or its rows would lie so far apart. The gap keeps that axis from merging."""
-    return round_up(table.starts[-1] if table.starts else table.members[0].span, MAX_VECTOR) + MAX_VECTOR
+    length = table.lookup.row_span if table.lookup else table.starts[-1] if table.starts else table.members[0].span
+    return round_up(length, MAX_ALIGNMENT) + MAX_ALIGNMENT
 
 
 class _Follower:
@@ -125,7 +126,7 @@ class _Follower:
             raise _Outside
         # An end that nothing reaches is rounded up, so that it seems to cut no vector.
         self.bounds.append(
-            Bound(high.form, size // unit if last < high.highest else round_up(size // unit, MAX_VECTOR))
+            Bound(high.form, size // unit if last < high.highest else round_up(size // unit, MAX_ALIGNMENT))
         )
         inside = [Term(_added(-first, [(high.form, 1)]), last - first + 1, unit)] if last > first else []
         return Sum(first * unit + low.start, inside + low.terms)

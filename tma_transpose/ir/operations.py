@@ -78,6 +78,10 @@ OPERATIONS = {
     "silu": _op(1, 20, INEXACT, "quotient({0}, onePlus(exp(negated({0}))))"),
     "bfloat_silu": _op(1, 6, FLOATS, "bfloatSilu({0})"),
     "half_gelu": _op(1, 17, FLOATS, "halfGelu({0})"),
+    # Of float32, as Triton computes them: good to a few units in the last place, and with no branch.
+    "rough_exp": _op(1, 2, FLOATS, "roughExp2(times({0}, 1.4426950408889634f))"),
+    "rough_div": _op(2, 5, FLOATS, "roughQuotient({0}, {1})"),
+    "rough_reciprocal": _op(1, 5, FLOATS, "roughQuotient(1.f, {0})"),
     # Tests
     "eq": _op(2, 1, ALL, "{0} == {1}", "bool"),
     "ne": _op(2, 1, ALL, "!({0} == {1})", "bool"),

@@ -10,9 +10,8 @@ from tma_transpose.ir.integers import ceil_div
 from tma_transpose.ir.operations import OPERATIONS
 from tma_transpose.ir.recipes import Recipe
 from tma_transpose.ir.symbols import gcd
-from tma_transpose.ir.windows import Member, Window
+from tma_transpose.ir.windows import MAX_ALIGNMENT, Member, Window
 
-MAX_ALIGNMENT = 16  # bytes; no access asks for more
 MAX_OPERANDS = 128  # with a tensor map each, their parameters stay inside the 32,764 bytes that a kernel may take
 MAX_OPERATIONS = 4096
 MAX_STEPS = 16 * MAX_OPERATIONS  # an operation is a few steps, and each different move of its result repeats them
@@ -168,15 +167,14 @@ class Problem:
         return [operand for operand in self.operands if not operand.is_output]
 
     @property
-    def members(self) -> list[tuple[Member, int]]:
-        """Of all its tables, each with its itemsize."""
-        tables = ((o.window.table, o.itemsize) for o in self.operands if o.window and o.window.table)
-        return [(member, itemsize) for table, itemsize in tables for member in table.members]
+    def members(self) -> list[Member]:
+        """Of all its tables."""
+        return [member for o in self.operands if o.window and o.window.table for member in o.window.table.members]
 
     @property
     def sources(self) -> list[int]:
         """The position of the input behind each address that a launch takes for its loads."""
-        return [*(member.position for member, _ in self.members), *(operand.position for operand in self.inputs)]
+        return [*(member.position for member in self.members), *(operand.position for operand in self.inputs)]
 
     @property
     def outputs(self) -> list[Operand]:

@@ -56,5 +56,8 @@ def analyze_quantize(
         outputs.append(stored(role, True, len(results), shape, dtype))
         is_scratch = role == "maxima" and recipe.stage == "all"
         results.append(Result(TensorInfo(shape, dense_strides(shape), dtype), is_returned=not is_scratch))
+    if recipe.gap and recipe.transposed[-1]:
+        place = max(place for place, output in enumerate(outputs) if output.role == "data")
+        outputs[place] = replace(outputs[place], strides=(recipe.gap, *outputs[place].strides[1:]))
     scalars = (*problem.scalars, Scalar("float32", floor_position))
     return Analysis(replace(problem, operands=(*inputs, *outputs), scalars=scalars, recipe=recipe), tuple(results))

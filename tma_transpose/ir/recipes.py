@@ -12,11 +12,17 @@ BLOCKS = {"tensor": (WHOLE, WHOLE), "row": (1, WHOLE), "1x128": (1, 128), "128x1
 LAYOUTS = {"both": (False, True), "plain": (False,), "transposed": (True,)}  # whether each is transposed
 LARGEST = {"float8_e4m3fn": 448.0, "float8_e5m2": 57344.0}
 SWIZZLE_TILE = (128, 4)  # scales in Blackwell's tile of 512 bytes
+CUT_BLOCK = "with block=(1, 128), each of the offsets must be a multiple of 128, or the last row"
 SCALE_PITCH = 4  # GEMMs load float32 scales by TMA, in units of 16 bytes
 
 # Maxima that span shards are reduced between a call that measures them and a call that casts.
 Stage = Literal["all", "measure", "cast"]
 Shape = tuple[int, ...]
+
+
+def spelling_of(block: str) -> str | tuple[int, int]:
+    """As `quantize` takes it."""
+    return BLOCKS[block] if all(BLOCKS[block]) else block
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,8 @@ class Recipe:
     pad_to: int = 1
     swizzle: bool = False
     stage: Stage = "all"
+    # Zeros that follow each group of tokens in the transposed data. With 16, any groups can be widened to multiples of 16.
+    gap: int = 0
 
     @property
     def extents(self) -> tuple[int, int]:
@@ -49,6 +57,10 @@ class Recipe:
     @property
     def has_column_major_scales(self) -> bool:
         return self.block == "1x128"
+
+    def sets_groups_apart(self, transposed: bool) -> bool:
+        """Whether, with offsets, each group's data is a contiguous matrix of its own."""
+        return transposed and not self.measures_first
 
     def token_extent(self, transposed: bool) -> int:
         """How many rows of x a block spans."""
@@ -91,6 +103,9 @@ class Recipe:
             return self.maxima(shape, groups)
         stored = []
         for transposed in self.transposed:
-            stored.append((self.data_shape(shape, transposed), self.dtype))
+            *lines, length = self.data_shape(shape, transposed)
+            stored.append(
+                ((*lines, length + (self.gap * groups if transposed and groups is not None else 0)), self.dtype)
+            )
             stored.append((self.stored_scale_shape(shape, transposed, groups), self.scale_dtype))
         return stored

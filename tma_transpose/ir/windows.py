@@ -12,7 +12,7 @@ from tma_transpose.ir.integers import round_up
 from tma_transpose.ir.symbols import gcd
 
 RAMP = 0  # in place of a divisor
-MAX_VECTOR = 16  # elements
+MAX_ALIGNMENT = 16  # bytes; no access asks for more, and so none has more elements
 
 
 class Form(NamedTuple):
@@ -45,11 +45,23 @@ class Member(NamedTuple):
     position: int  # among the call's inputs
     start: int  # in elements, within that input
     span: int
+    dtype: str
+
+
+class Lookup(NamedTuple):
+    """Of a table whose rows are those of its first member that the second, a vector of indices, names."""
+
+    indices: int
+    index_stride: int
+    rows: int
+    row_stride: int
+    row_span: int
+    wraps: bool  # a negative index counts from the end
 
 
 @dataclass(frozen=True)
 class Table:
-    """Many tensors that stand for one. With no `starts` they are stacked, and `outer` counts them.
+    """Many tensors that stand for one. With no `starts` they are stacked, and `outer` counts them, or the indices.
 
     Otherwise they lie side by side, and `outer` counts the rows. The address is then the place in a row, of which each
     member holds from its start to the next one's.
@@ -58,6 +70,7 @@ class Table:
     members: tuple[Member, ...]
     starts: tuple[int, ...] = ()  # and last, the end
     outer: Form = NO_FORM
+    lookup: Lookup | None = None
 
 
 @dataclass(frozen=True)
@@ -110,7 +123,7 @@ class Window:
         """How far apart in memory most neighbours along each axis lie."""
         steps = [abs(factor) for factor in self.address.factors]
         if table := self.table:
-            pitch = table.starts[-1] if table.starts else round_up(self.span, MAX_VECTOR)
+            pitch = table.starts[-1] if table.starts else round_up(self.span, MAX_ALIGNMENT)
             steps = [own + abs(factor) * pitch for own, factor in zip(steps, table.outer.factors, strict=True)]
         for place, (form, divisor) in reversed(list(enumerate(self.derived, self.rank))):
             for index, factor in enumerate(form.factors):

@@ -1,21 +1,22 @@
 // Part of blocks.cuh: one layout's maxima, scales and bytes, on their way through shared memory to the results.
 #pragma once
 #include <block_values.cuh>
-#include <scales.cuh>
 
 constexpr bool kIsSquare = kBlockLines != 1;  // one scale for the tile, and not one for each line
 constexpr bool kWasMeasured = kBlockLength == 0 && !kMeasures;
 constexpr int kBlocksAlong = kBlockLength ? kSide / kBlockLength : 1;
-
-__device__ inline Scale scaleOf(int amax, float floor) {
-  return scaleOf<kLargest, kPowerOfTwo>(bitCast<float>(amax), floor);
-}
 
 // A plane of shared memory has a T for each line. Threads take 8 lines at once, or one each, with no conflict.
 template <class T> __device__ inline int inPlane(int plane, int line) {
   constexpr int perVector = 16 / sizeof(T), pitch = sizeof(T) == 2 ? kHalfPlaneBytes : kFloatPlaneBytes;
   int vector = line % kSub / perVector * kSecondVectorOffset + line / kSub * 16;
   return plane * pitch + vector + line % perVector * sizeof(T);
+}
+
+struct Group { Index number, start, end; };  // of rows
+
+__device__ inline Index offsetAt(const Strided& offsets, Index group) {
+  return loadGlobal<int>((int*)offsets.data + group * offsets.strides[0]);
 }
 
 using Bytes = unsigned[kSub][2];  // a sub-tile in fp8, by lines
@@ -114,16 +115,32 @@ template <class Layout> struct Side {
   }
 
   // The whole grid shares them out, since an empty group has no tile.
-  template <class Write> __device__ void forMaxima(Write write) const {
-    Index count = 1;
-    FOR_RANGE(axis, 0, kRank) count *= maxima.sizes[axis];
+  template <class Write> __device__ static void forEach(Index count, Write write) {
 #pragma unroll 1
     for (long long i = (long long)blockIdx.x * kThreads + threadIdx.x; i < count; i += (long long)gridDim.x * kThreads)
       write(i);
   }
 
+  template <class Write> __device__ void forMaxima(Write write) const {
+    Index count = 1;
+    FOR_RANGE(axis, 0, kRank) count *= maxima.sizes[axis];
+    forEach(count, write);
+  }
+
   __device__ void clearMaxima() const {
     forMaxima([&](Index i) { storeGlobal((int*)maxima.data + i, 0); });
+  }
+
+  // Rows past the last group lie before its gap.
+  __device__ void clearGaps(const Strided& offsets) const {
+    if constexpr (kCrossing) {
+      Index groups = offsets.sizes[0], rows = data.sizes[kFree] - kGap * groups;
+      forEach(data.sizes[kSwizzled] * groups * kGap, [&](Index i) {
+        Index group = i / kGap % groups, line = i / kGap / groups;
+        Index end = group == groups - 1 ? rows : min(max(offsetAt(offsets, group), Index(0)), rows);
+        storeGlobal(data.data + (line * data.strides[kSwizzled] + end + group * kGap + i % kGap), (unsigned char)0);
+      });
+    }
   }
 
   __device__ void storeMeasuredScales(float floor) const {
@@ -168,18 +185,21 @@ template <class Layout> struct Side {
   }
 
   // Half a warp stores a line. A thread's lines are 8 apart, so they all start as far before a whole word.
-  __device__ void storeStaged(const Tile& tile) const {
+  __device__ void storeStaged(const Tile& tile, const Group& group) const {
     if constexpr (kIsStaged) {
-      int first = subRow() % 2 * (kSide / 2) + subRow() / 2, lane = subColumn();
+      int first = halfWarp() % 2 * (kSide / 2) + halfWarp() / 2, lane = halfLane();
+      Index pitch = Layout::kIsApart ? group.end - group.start : data.strides[kSwizzled];
       char* to = inData(tile, first);
+      if constexpr (Layout::kIsApart)
+        to = data.data + (group.start * (data.sizes[kSwizzled] - 1) + firstAlong(tile) + (firstLine(tile) + first) * pitch);
       int head = Layout::kIsAligned ? 0 : min(int(-uintptr_t(to) % 8), length(tile));
       int along = head + lane * 8, tail = head + (length(tile) - head) / 8 * 8;
       int loose = lane < 8 ? lane : length(tile) - kSubs + lane;  // a byte of the head or of the tail
       bool hasLoose = lane < 8 ? loose < head : loose >= tail;
       int words = along < tail ? lines(tile) - first : 0, bytes = hasLoose ? lines(tile) - first : 0;
       FOR_RANGE(i, 0, kSub) {
-        const char* from = tile.shared + Layout::kStageOffset + (subRow() * kSub + i) * kStagePitch;
-        long long skipped = i * kSub * (long long)data.strides[kSwizzled];
+        const char* from = tile.shared + Layout::kStageOffset + (halfWarp() * kSub + i) * kStagePitch;
+        long long skipped = i * kSub * (long long)pitch;
         uint2 word = loadShared<uint2>(from + lane * 8);
         if constexpr (!Layout::kIsAligned) {
           word = shifted(word, loadShared<uint2>(from + lane * 8 + 8), head);

@@ -1,11 +1,17 @@
 // Part of blocks.cuh: a thread's 8 x 8 values, from the inputs through the program into registers.
 #pragma once
 #include <grid.cuh>
+#include <held_values.cuh>
 
-constexpr int kSide = 128, kSub = 8, kSubs = kSide / kSub;
+constexpr int kSide = 128, kSubs = kSide / kSub;
 
-__device__ inline int subRow() { return threadIdx.x % kThreads / kSubs; }
-__device__ inline int subColumn() { return threadIdx.x % kSubs; }
+__device__ inline int halfWarp() { return threadIdx.x % kThreads / kSubs; }
+__device__ inline int halfLane() { return threadIdx.x % kSubs; }
+
+// Narrow warps trade the top bit of a sub-tile's row for that of its column, which keeps them off each other's banks.
+__device__ inline int traded() { return kHasNarrowWarps ? (halfWarp() ^ halfLane()) & kSubs / 2 : 0; }
+__device__ inline int subRow() { return halfWarp() ^ traded(); }
+__device__ inline int subColumn() { return halfLane() ^ traded(); }
 
 __device__ inline Corner cornerOf(const Tile& tile, const Index* last) {
   return {tile, tile.origin[kSwizzled] + subRow() * kSub, tile.origin[kFree] + subColumn() * kSub, last};
@@ -34,12 +40,13 @@ template <class Move> struct Input : Operand<Move> {
   typename Base::Access held[Base::kLines][Base::kAccesses];
 
   // Past an edge it reads the last vector again, which spares every load a branch.
-  __device__ void load(const Tile& tile, int firstRow = 0) {
+  __device__ void load(Tile tile, int firstRow = 0) {
     Index last[] = {this->tensor.sizes[kSwizzled] - (Base::kCrossing ? Move::kVector : 1),
                     this->tensor.sizes[kFree] - (Base::kCrossing ? 1 : Move::kVector)};
+    tile.origin[kSwizzled] += firstRow;
     FOR_RANGE(line, 0, Base::kLines) FOR_RANGE(access, 0, Base::kAccesses) {
       int along = access * Move::kVector;
-      if (Base::kLines > 1 && (line < firstRow || line >= firstRow + kRowsAtOnce)) continue;
+      if (line >= kRowsAtOnce) continue;
       if constexpr (Move::kHasWindow) {
         held[line][access] = Base::load(this->tensor, cornerOf(tile, last), line, along);
       } else {
@@ -51,6 +58,18 @@ template <class Move> struct Input : Operand<Move> {
     }
   }
 
+  // The rows that wait for a later batch, so that it finds them in L2.
+  __device__ void fetchAhead(const Tile& tile) const {
+    if constexpr (Move::kHasWindow && Base::kLines > 1 && Base::kLength > 1 && !Move::kIsMask) {
+      Index last[] = {this->tensor.sizes[kSwizzled] - 1, this->tensor.sizes[kFree] - Move::kVector};
+      FOR_RANGE(line, kRowsAtOnce, kSub) {
+        bool isInside = true;
+        auto* from = Base::find(this->tensor, cornerOf(tile, last), line, 0, isInside);
+        if (isInside) fetchIntoL2(from);
+      }
+    }
+  }
+
   __device__ auto at(int row, int column) const { return Base::at(held, row, column); }
   __device__ void store(const Tile&) const {}
 };
@@ -58,9 +77,14 @@ template <class Move> struct Input : Operand<Move> {
 template <class Move> struct Output : Operand<Move> {
   using Base = Lines<Move>;
   typename Move::Value values[kSub][kSub];
+  int first;
 
-  __device__ void load(const Tile&, int = 0) const {}
-  __device__ auto& at(int row, int column) { return Base::kCrossing ? values[column][row] : values[row][column]; }
+  __device__ void load(const Tile&, int firstRow = 0) { first = firstRow; }
+  __device__ void fetchAhead(const Tile&) const {}
+
+  __device__ auto& at(int row, int column) {
+    return Base::kCrossing ? values[column][first + row] : values[first + row][column];
+  }
 
   __device__ void store(const Tile& filled) const {
     FOR_RANGE(line, 0, kSub) FOR_RANGE(access, 0, Base::kAccesses) {
@@ -73,45 +97,36 @@ template <class Move> struct Output : Operand<Move> {
   }
 };
 
-// What is quantized, rounded to x's dtype. Halves stay in pairs, whose maxima take one instruction.
-struct Values {
-  static constexpr int kPerRegister = 4 / sizeof(Held), kRegisters = kSub / kPerRegister;
-  static constexpr unsigned kNoSign = kPerRegister == 2 ? 0x7fff7fff : 0x7fffffff;
-  using Register = Vector<Held, kPerRegister>;
-  unsigned registers[kSub][kRegisters];
-
-  template <class Program, class... Operands>
-  __device__ void computeRow(int row, bool isWanted, const Program& program, Operands&... operands) {
-    Computed computed[kSub];
-    FOR_RANGE(column, 0, kSub) program.apply(operands.at(row, column)..., computed[column]);
-    FOR_RANGE(i, 0, kRegisters) {
-      unsigned word = Register::packing(computed + i * kPerRegister).word();
-      registers[row][i] = isWanted ? word : registers[row][i];
-    }
-  }
-
+struct Values : HeldValues {
   // Each row lies in one part. A branch for each row would keep their arithmetic from overlapping.
   template <class Parts, class... Outputs>
   __device__ void computeParts(const Tile& tile, const Index* sizes, const Parts& parts, Outputs&... outputs) {
     Index last[] = {sizes[kSwizzled] - 1, sizes[kFree] - 1};
-    bool isDone[kSub] = {};
+    unsigned left = (1 << kSub) - 1;
     auto take = [&](auto holds, const auto& program, auto&&... operands) {
-      bool isAllDone = true;
-      FOR_RANGE(batch, 0, kSub / kRowsAtOnce) {
-        bool isWanted[kSub], isAnyWanted = false;
-        int first = batch * kRowsAtOnce;
-        FOR_RANGE(row, first, first + kRowsAtOnce) {
-          isAnyWanted |= isWanted[row] = !isDone[row] & holds(cornerOf(tile, last), row, 0);
-          isAllDone &= isDone[row] |= isWanted[row];
-        }
-        if (!isAnyWanted) continue;
+      unsigned wanted = 0;
+      FOR_RANGE(row, 0, kSub) wanted |= unsigned(holds(cornerOf(tile, last), row, 0)) << row;
+      if (!(wanted &= left)) return false;
+      (operands.fetchAhead(tile), ...);
+      // As a loop it holds one batch's addresses, and not all. An output's registers need literal indices.
+#pragma unroll(sizeof...(Outputs) ? kSub : 1)
+      for (int first = 0; first < kSub; first += kRowsAtOnce) {
         (operands.load(tile, first), ...);
-        FOR_RANGE(row, first, first + kRowsAtOnce)
-          if (!sizeof...(Outputs) || isWanted[row]) computeRow(row, isWanted[row], program, operands...);
+        FOR_RANGE(row, 0, kRowsAtOnce) {
+          bool isWanted = wanted >> (first + row) & 1;
+          if (!sizeof...(Outputs) || isWanted) computeRow(row, isWanted, program, operands...);
+        }
+        rotate();
       }
-      return isAllDone;
+      return !(left &= ~wanted);
     };
     parts(take, outputs...);
+  }
+
+  // Brings the next batch's rows to the front.
+  __device__ void rotate() {
+    const HeldValues before = *this;
+    FOR_RANGE(row, 0, kSub) FOR_RANGE(i, 0, kRegisters) registers[row][i] = before.registers[(row + kRowsAtOnce) % kSub][i];
   }
 
   __device__ void zeroOutside(const Tile& filled) {
@@ -121,18 +136,6 @@ struct Values {
       unsigned kept = inside >= kPerRegister ? ~0u : inside > 0 ? 0xffff : 0;
       FOR_RANGE(row, 0, kSub) registers[row][i] &= subRow() * kSub + row < filled.rows ? kept : 0;
     }
-  }
-
-  __device__ float at(int row, int column) const {
-    return convert<float>(Register::of(registers[row][column / kPerRegister])[column % kPerRegister]);
-  }
-
-  __device__ static unsigned larger(unsigned a, unsigned b) { return kPerRegister == 2 ? maxOfPairs(a, b) : max(a, b); }
-
-  __device__ unsigned largestInRow(int row) const {
-    unsigned found = registers[row][0] & kNoSign;
-    FOR_RANGE(i, 1, kRegisters) found = larger(found, registers[row][i] & kNoSign);
-    return found;
   }
 
   // The largest sizes in the rows, or in the columns, that register i of a line of 8 stands for.
@@ -151,8 +154,6 @@ struct Values {
   __device__ int largest() const {
     unsigned found = largest(true, 0);
     FOR_RANGE(i, 1, kRegisters) found = larger(found, largest(true, i));
-    return widenedBits(kPerRegister == 2 ? max(found & 0xffff, found >> 16) : found);
+    return largerHalf(found);
   }
-
-  __device__ static int widenedBits(unsigned size) { return bitCast<int>(convert<float>(Register::of(size)[0])); }
 };

@@ -2,7 +2,20 @@
 // A block takes a tile of 128 x 128, finds its scales, and writes it as fp8 in one or both layouts.
 #include <block_side.cuh>
 
+// The first that ends after this row. Whatever the offsets hold, its number is at most their count, and it has the row.
+__device__ inline Group groupOf(const Strided& offsets, Index row, Index rows) {
+  Group group{0, 0, rows};
+  for (Index high = offsets.sizes[0]; group.number < high;) {
+    Index middle = (group.number + high) / 2, offset = offsetAt(offsets, middle);
+    if (offset > row) high = middle, group.end = min(group.end, offset);
+    else group.number = middle + 1, group.start = max(group.start, offset);
+  }
+  return group;
+}
+
 template <class... Layouts> struct Quantizer : Side<Layouts>... {
+  const Strided& offsets;
+  Index rows;  // with the padding
   float floor;
 #define EACH_SIDE(call) (Side<Layouts>::call, ...)
 
@@ -35,12 +48,22 @@ template <class... Layouts> struct Quantizer : Side<Layouts>... {
     }
   }
 
+  // The padding goes with the group of x's last row.
+  __device__ Group wholeTiles(const Tile& tile, Index unpadded) const {
+    Group group = groupOf(offsets, min(tile.origin[kSwizzled], unpadded - 1), rows);
+    group.end = group.end < unpadded ? group.end : rows;
+    require(group.start % kSide == 0 && (group.end % kSide == 0 || group.end == rows), CUT_BLOCK);
+    return group;
+  }
+
   // A join has its parts in place of a program, and they have the inputs.
   template <class Program, class... Operands>
   __device__ __forceinline__ void take(const Tile& tile, const Index* sizes, bool isUngrouped, const Program& program,
                                        Operands&... operands) const {
     (operands.load(tile), ...);
     if constexpr (!kMeasures) EACH_SIDE(fetchCutSectors(tile));
+    Group group;
+    if constexpr ((Layouts::kIsApart || ...)) group = wholeTiles(tile, sizes[kSwizzled]);
     float factor = 0;
     if constexpr (kWasMeasured) factor = scaleFromMemory(tile);
     Values values;
@@ -61,41 +84,40 @@ template <class... Layouts> struct Quantizer : Side<Layouts>... {
         EACH_SIDE(cast(tile, values, factor, quarter / 2, quarter % 2, bytes[Layouts::kIsCrossing]));
       EACH_SIDE(storeOrStage(tile, bytes[Layouts::kIsCrossing], isUngrouped));
       if constexpr ((Side<Layouts>::kIsStaged || ...)) __syncthreads();
-      EACH_SIDE(storeStaged(tile));
+      EACH_SIDE(storeStaged(tile, group));
     }
   }
 
   __device__ void clear() const { EACH_SIDE(clearMaxima()); }
-  __device__ void finish() const { if constexpr (kWasMeasured) EACH_SIDE(storeMeasuredScales(floor)); }
+
+  __device__ void finish() const {
+    if constexpr (kWasMeasured) EACH_SIDE(storeMeasuredScales(floor));
+    if constexpr (kWasMeasured && kGap > 0) EACH_SIDE(clearGaps(offsets));
+  }
 };
 
-// The first group that ends after this row. Whatever the offsets hold, it is at most their count, and ends later.
-__device__ inline Index groupOf(const Strided& offsets, Index row, Index& end) {
-  Index low = 0, high = offsets.sizes[0];
-  while (low < high) {
-    Index middle = (low + high) / 2;
-    int offset = loadGlobal<int>((int*)offsets.data + middle * offsets.strides[0]);
-    if (offset > row) high = middle, end = min(end, Index(offset));
-    else low = middle + 1;
-  }
-  return low;
+template <class T> __device__ inline void exchange(T& a, T& b) {
+  T first = a;
+  a = b, b = first;
 }
 
-// `sizes` are x's, and `rows` and `columns` include the padding. Each group's part of a tile is a tile of its own.
+// `sizes` are x's. Where maxima go by group, each group's part of a tile is a tile of its own.
 template <class Sides, class Program, class... Operands>
-__device__ __forceinline__ void quantizeTile(const Index* sizes, Index rows, Index columns, const Strided* offsets,
-                                             const Sides& quantizer, const Program& program, Operands... operands) {
+__device__ __forceinline__ void quantizeTile(const Index* sizes, Index columns, bool walksDown, const Sides& quantizer,
+                                             const Program& program, Operands... operands) {
   alignas(1024) extern __shared__ char array[];
   Index padded[kRank];
-  FOR_RANGE(axis, 0, kRank) padded[axis] = axis == kFree ? columns : axis == kSwizzled ? rows : sizes[axis];
+  FOR_RANGE(axis, 0, kSwizzled) padded[axis] = sizes[axis];
+  padded[kSwizzled] = walksDown ? columns : quantizer.rows, padded[kFree] = walksDown ? quantizer.rows : columns;
   // A second pass walks backwards, and so finds the end of the first in L2.
   Tile tile = findTile(padded, array, kWasMeasured ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+  if (walksDown) exchange(tile.origin[kSwizzled], tile.origin[kFree]), exchange(tile.rows, tile.columns);
   if constexpr (kGrouped) {
-    Index last = tile.origin[kSwizzled] + tile.rows;
+    Index last = tile.origin[kSwizzled] + tile.rows, groups = quantizer.offsets.sizes[0];
     for (; tile.origin[kSwizzled] < last; tile.origin[kSwizzled] += tile.rows) {
-      Index end = last, group = groupOf(*offsets, tile.origin[kSwizzled], end);
-      tile.origin[0] = min(group, offsets->sizes[0] - 1), tile.rows = end - tile.origin[kSwizzled];
-      quantizer.take(tile, sizes, group == offsets->sizes[0], program, operands...);
+      Group group = groupOf(quantizer.offsets, tile.origin[kSwizzled], last);
+      tile.origin[0] = min(group.number, groups - 1), tile.rows = group.end - tile.origin[kSwizzled];
+      quantizer.take(tile, sizes, group.number == groups, program, operands...);
       __syncthreads();
     }
   } else {

@@ -30,6 +30,13 @@ struct E4M3 {
   __device__ static unsigned pair(float low, float high) { return pairOfE4M3s(low, high); }
 };
 
+// One that came with its neighbour. A single instruction widens both.
+struct PairedE4M3 : E4M3 {
+  unsigned short both;
+  bool isHigh;
+  __device__ float widened() const { return floatOfHalf(halfOf(halvesOfE4M3s(both), isHigh)); }
+};
+
 struct E5M2 {
   unsigned char bits;
   __device__ float widened() const { return floatOfHalf(bits << 8); }

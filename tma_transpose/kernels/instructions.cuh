@@ -91,6 +91,11 @@ __device__ inline void fetchIntoL2(const void* from) { asm volatile("prefetch.gl
 
 __device__ inline void raiseGlobal(void* cell, int bits) { atomicMax((int*)cell, bits); }
 
+// It fails as PyTorch's own kernels do, with a device-side assert.
+__device__ inline void require(bool holds, const char* otherwise) {
+  if (!holds) __assertfail(otherwise, "tma_transpose", 0, "", 1);
+}
+
 // Barriers
 
 __device__ inline void initBarrier(char* barrier, unsigned arrivals) {
@@ -199,6 +204,12 @@ __device__ inline float roughExp2(float x) {
 __device__ inline float roughInverse(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
+}
+
+// As good, for subnormals too.
+__device__ inline float roughQuotient(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
 }
 
 __device__ inline float floatOfHalf(unsigned short bits) {

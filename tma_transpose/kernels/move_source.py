@@ -51,6 +51,10 @@ def tensor_declaration(operand: int, rank: int, move: Move | None = None) -> str
     return f"const {'__grid_constant__ ' * (numbers > SHORT_PARAMETER_NUMBERS)}{kind} tensor{operand}"
 
 
+def index_checks(moves: Mapping[int, Move]) -> list[str]:
+    return [f"  tensor{n}.lookup().check();" for n, move in moves.items() if move.window and move.window.lookup]
+
+
 def move_argument(operand: int, move: Move) -> str:
     kind = "Amax" if move.is_amax else "Output" if move.is_output else "Input"
     return f"{kind}<Move{operand}>{{{{tensor{operand}{f', &map{operand}' * move.by_tma}}}}}"

@@ -12,6 +12,7 @@ from tma_transpose.ir.problem import Program, Step
 # Past this many instructions, a call costs little beside the program.
 MAX_INLINED_COST = 200
 IN_HALVES = "add", "sub", "mul", "max", "min", "relu", "neg"
+HALVES, EXACT_IN_HALVES = ("float16", "bfloat16"), ("bool", "int8", "uint8")
 
 
 def program_source(program: Program, name: str = "Program", whole: Program | None = None) -> Iterator[str]:
@@ -22,9 +23,13 @@ def program_source(program: Program, name: str = "Program", whole: Program | Non
     yield from (f"  {declaration};" for declaration in scalar_declarations(program).values())
     pairs = zip(program.results, whole.results, strict=True)
     held = [own if unconverted(whole, result) == result else steps[own].sources[0] for own, result in pairs]
-    operands = [f"{_type(step)} in{step.detail}" for step in steps if step.op == "load"]
+    # An e4m3 that is widened at once may come as one of a pair.
+    widened_now = {step.sources[0] for step in steps if step.op == "cast"}
+    paired = {n: f"In{n}" for n in widened_now if (steps[n].op, steps[n].dtype) == ("load", "float8_e4m3fn")}
+    operands = [f"{paired.get(n) or _type(step)} in{step.detail}" for n, step in enumerate(steps) if step.op == "load"]
     operands += [f"{_type(steps[value])}& out{place}" for place, value in enumerate(held)]
     inlining = "__forceinline__" if sum(program.costs) <= MAX_INLINED_COST else "__noinline__"
+    yield from [f"  template <{', '.join(f'class {paired[n]}' for n in sorted(paired))}>"] * bool(paired)
     yield f"  __device__ {inlining} void apply({', '.join(operands)}) const {{"
     used = {*held, *(source for step in steps for source in step.sources)}
     yield from (f"    {_type(s)} x{place} = {_expression(s, steps)};" for place, s in enumerate(steps) if place in used)
@@ -72,7 +77,7 @@ def unconverted(program: Program, result: int) -> int:
 def _in_halves(cast: Step, steps: Sequence[Step]) -> str | None:
     """For a float32 operation between two casts. One instruction on the halves themselves gives the same bits."""
     step = steps[cast.sources[0]]
-    if cast.dtype not in ("float16", "bfloat16") or step.op not in IN_HALVES or step.dtype != "float32":
+    if cast.dtype not in HALVES or step.op not in IN_HALVES or step.dtype != "float32":
         return None
     halves = [steps[source].sources[0] for source in step.sources if steps[source].op == "cast"]
     if [steps[half].dtype for half in halves] != [cast.dtype] * len(step.sources):
@@ -98,10 +103,14 @@ def _expression(step: Step, steps: Sequence[Step]) -> str:
     found = [steps[source].dtype for source in step.sources]
     if step.op == "cast":
         rounding = steps[step.sources[0]]
-        if (step.dtype, rounding.op, rounding.dtype) == ("float32", "cast", "bfloat16") and not _in_halves(
-            rounding, steps
-        ):
-            return f"roundedToBFloat(convert<float>(x{rounding.sources[0]}))"
+        if rounding.op == "load" and rounding.dtype == "float8_e4m3fn":
+            return _converted(f"in{rounding.detail}", rounding.dtype, step.dtype)
+        if step.dtype == "float32" and rounding.op == "cast" and rounding.dtype in HALVES:
+            unrounded = f"convert<float>(x{rounding.sources[0]})"
+            if steps[rounding.sources[0]].dtype in EXACT_IN_HALVES:
+                return unrounded
+            if rounding.dtype == "bfloat16" and not _in_halves(rounding, steps):
+                return f"roundedToBFloat({unrounded})"
         return _in_halves(step, steps) or _converted(f"x{step.sources[0]}", found[0], step.dtype)
     wanted = operand_dtypes(step.op, step.dtype, found)
     operands = map(_converted, (f"x{source}" for source in step.sources), found, wanted)

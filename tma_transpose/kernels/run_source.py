@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import prod
 
 from tma_transpose.ir.dtypes import DTYPES
-from tma_transpose.kernels.move_source import move_structs, tensor_declaration
+from tma_transpose.kernels.move_source import index_checks, move_structs, tensor_declaration
 from tma_transpose.kernels.program_source import (
     held_types,
     part_structs,
@@ -56,6 +56,7 @@ def run_source(kernel: RunKernel) -> Source:
         (HEADERS / "runs.cuh").read_text(),
         f'extern "C" __global__ void __launch_bounds__(kThreads) {NAME}(',
         "    " + ",\n    ".join(parameters.values()) + ") {",
+        *index_checks(moves),
         "  const Tile tile = findTile(tensor0.sizes);",
         *(f"  const Input<Load{n}> input{n}(tensor{source}, tile);" for n, source in enumerate(sources)),
         *(parts_lambda(fill.parts, lambda n: f"Loaded<Move{n}>{{tensor{n}}}") if fill else ()),
@@ -123,7 +124,9 @@ def _stores(kernel: RunKernel) -> Iterator[str]:
             "Row": prod(store.extents[:-1]),
             "Runs": kernel.runs_of(store),
             "Vectors": store.vectors,
+            "Slots": store.slots,
             "Group": store.group,
+            "SkewPlace": store.lane_step[0],
             "Granule": store.granule,
             "ShiftStep": store.shift_step,
             "Halo": store.halo,

@@ -29,7 +29,7 @@ template <class T> __device__ inline T itemAt(unsigned address) {
 }
 
 // Elements that lie side by side. Off a 16-byte bound it reads one more vector, and shifts them all.
-template <class T, int kCount, int kAlignment> __device__ inline Items<T, kCount> neighboursAt(unsigned address) {
+template <class T, int kCount, int kAlignment> __device__ inline auto neighboursAt(unsigned address) {
   constexpr int perWord = kCount * sizeof(T) < 16 ? kCount : 16 / sizeof(T), words = kCount / perWord;
   using Piece = Vector<T, perWord>;
   constexpr bool isShifted = kAlignment < perWord * sizeof(T);
@@ -43,7 +43,7 @@ template <class T, int kCount, int kAlignment> __device__ inline Items<T, kCount
     if (kAlignment < 8) FOR_RANGE(i, 0, 4 * words + 1) at(i) = address & 4 ? at(i + 1) : at(i);
     if (kAlignment < 4) FOR_RANGE(i, 0, 4 * words) at(i) = __funnelshift_r(at(i), at(i + 1), address * 8);
   }
-  Items<T, kCount> found;
+  Items<decltype(pieces[0][0]), kCount> found;
   FOR_RANGE(i, 0, kCount) found.items[i] = pieces[i / perWord][i % perWord];
   return found;
 }
@@ -116,14 +116,15 @@ template <class Store> struct Output {
       return neighboursAt<T, kVector, alignment>(address);
     } else {
       unsigned index = position + kLead, period = 1, masks[kRunRank];
-      int jumps[kRunRank] = {inner == Load::kSkewAxis ? 16 : 0};
-      masks[0] = multiplesAfter(kRunRank > 1 ? index % extentOf(inner) : index, kVector);
+      int jumps[kRunRank] = {Store::axis(Store::kSkewPlace) == Load::kSkewAxis ? 16 : 0};
+      masks[0] = multiplesAfter(index, kVector);
       FOR_RANGE(place, 1, kRunRank) {
         int axis = Store::axis(place - 1);
         masks[place] = multiplesAfter(index, period *= extentOf(axis));
         jumps[place] = Load::stride(Store::axis(place)) - Load::stride(axis);
         jumps[place] -= input.sharedOffset(axis, extentOf(axis) - 1);
-        if (place == 1) masks[0] &= masks[1] - 1;  // a row's end comes in place of its next skew
+        // Skews count from a row's start, and its end comes in place of the next one.
+        if (place == Store::kSkewPlace + 1) masks[0] = multiplesAfter(index % period, kVector) & (masks[place] - 1);
       }
       Items<T, kVector> found;
       FOR_RANGE(i, 0, kVector) {
@@ -145,15 +146,17 @@ template <class Store> struct Output {
 
   template <class... Inputs>
   __device__ __forceinline__ void store(const Program& program, const Inputs&... inputs) const {
-    constexpr unsigned count = Store::kRuns * Store::kVectors, group = Store::kGroup;
+    constexpr unsigned count = Store::kRuns * Store::kSlots, group = Store::kGroup;
     // The positions that this block may write. With a halo they start in the tile before.
     int begin = Store::kHalo && tile.origin[kLast] ? -Store::kHalo * Store::kRow : 0;
     int end = min(Index(extentOf(kLast)), tile.sizes[kLast] - tile.origin[kLast]) * Store::kRow;
     FOR_RANGE(step, 0, int((count + kThreads - 1) / kThreads)) {
       unsigned item = step * kThreads + threadIdx.x;
       Row row = findRow(item / group % Store::kRuns);
-      int position = (item / (group * Store::kRuns) * group + item % group) * kVector - row.shift;
-      if (item < count && row.exists && begin <= position && position + kVector <= end)
+      unsigned slot = item / (group * Store::kRuns) * group + item % group;
+      int position = slot * kVector - row.shift;
+      bool isBusy = item < count && (Store::kSlots == Store::kVectors || slot < Store::kVectors);
+      if (isBusy && row.exists && begin <= position && position + kVector <= end)
         storeGlobal(row.to + position, computed(program, gather(inputs, row, position)...));
     }
     if constexpr (kVector > 1) storeCutVectors(begin, end, program, inputs...);

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tma_transpose.kernels.move_source import move_argument, move_structs, tensor_declaration
+from tma_transpose.kernels.move_source import index_checks, move_argument, move_structs, tensor_declaration
 from tma_transpose.kernels.program_source import program_argument, program_source, scalar_declarations
 from tma_transpose.kernels.source import HEADERS, Parameter, Source, constants, policy_macros
 from tma_transpose.planning.tile_kernel import TileKernel
@@ -38,6 +38,7 @@ def tile_source(kernel: TileKernel) -> Source:
         (HEADERS / "tiles.cuh").read_text(),
         f'extern "C" __global__ void __launch_bounds__(kThreads) {NAME}(',
         "    " + ",\n    ".join(parameters.values()) + ") {",
+        *index_checks(dict(enumerate(kernel.moves))),
         f"  transposeTile({', '.join(_arguments(kernel))});",
         "}\n",
     ]

@@ -28,9 +28,12 @@ template <class T, int kCount> struct Vector {
     else return bitCast<Word>(*this);
   }
 
-  __device__ T operator[](int index) const {
-    if constexpr (kIsNarrow<T> && sizeof(T) == 2) {
-      return {halfOf(registers[index / 2], index % 2)};
+  __device__ auto operator[](int index) const {
+    if constexpr (kIsSame<T, E4M3> && kCount > 1) {
+      unsigned word = registers[index / 4];
+      return PairedE4M3{{Bits(word >> index % 4 * 8)}, halfOf(word, index / 2 % 2), index % 2 == 1};
+    } else if constexpr (kIsNarrow<T> && sizeof(T) == 2) {
+      return T{halfOf(registers[index / 2], index % 2)};
     } else if constexpr (sizeof(T) < 4) {
       return bitCast<T>(Bits(registers[index / kPerRegister] >> (index % kPerRegister * 8 * sizeof(T))));
     } else {

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import count
 
+from tma_transpose.ir.dtypes import DTYPES
 from tma_transpose.planning.moves import Literals, Pattern
 
 
@@ -48,6 +49,10 @@ def window_struct(name: str, element: str, pattern: Pattern) -> Iterator[str]:
             member = f"memberAt<{pattern.members}>(starts, {form(start, steps, 'coarse', 'Position')})"
             address += f" - starts[member] + ({form(*outer, 'at', 'Position')}) * (starts[member + 1] - starts[member])"
         yield f"    Position member = noted({member}, states, {place});"
+        first = "members[0] + lookup().offset(member, isInside)" if pattern.lookup else first
     yield from (f"    return {first} + Index({address});", "  }")
+    if pattern.lookup:
+        kind = f"Lookup<{DTYPES[pattern.lookup[0]].cuda}, {int(pattern.lookup[1])}>"
+        yield f"  __device__ {kind} lookup() const {{ return {{members[1], {', '.join(number() for _ in range(4))}}}; }}"
     table = f"Index all[] = {{{', '.join(steps[:rank])}}};"
     yield from (f"  __device__ Index step(int axis) const {{ {table} return all[axis]; }}", "};")

@@ -10,12 +10,13 @@ from typing import Any
 import torch
 
 from tma_transpose.errors import InputMismatch, KernelFault, Unsupported
-from tma_transpose.heuristics.candidates import refuse_scattered
+from tma_transpose.heuristics.declining import refuse_if_stock_is_faster
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.nvfuser.fusion_analysis import analyze_fusion
 from tma_transpose.nvfuser.graph import Graph, read_graph
 from tma_transpose.nvfuser.inputs import Argument
 from tma_transpose.nvfuser.renderer import FLAG_RENDERER
+from tma_transpose.planning.gpu import H100
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime.call import Call
@@ -98,7 +99,7 @@ class ScheduledFusion:
     def _analysis_of(self, key: Sequence[Any]) -> Analysis:
         analysis = analyze_fusion(self._graph, _described(key))
         if self._declines:
-            refuse_scattered(analysis.problem)
+            refuse_if_stock_is_faster(analysis.problem, H100)
         return analysis
 
     def _device(self, key: tuple[Any, ...]) -> torch.device:

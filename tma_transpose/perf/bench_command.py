@@ -13,6 +13,7 @@ from tma_transpose.perf.candidates import CANDIDATES, NEED_NVFUSER, OURS
 from tma_transpose.perf.overheads import measure_overheads
 from tma_transpose.perf.plots import plot_bench
 from tma_transpose.perf.tables import show, write_results
+from tma_transpose.perf.training_step import measure_training
 from tma_transpose.perf.workloads import drawn_workloads, random_workloads, segmented_workloads
 
 PEERS = [name for name in CANDIDATES if name != OURS]
@@ -30,6 +31,7 @@ def bench(
     peer: Annotated[list[str] | None, typer.Option(help=f"Only these, among {', '.join(PEERS)}. Repeat it.")] = None,
     output: Annotated[Path | None, typer.Option(help="A new CSV file for the results. A plot goes beside it.")] = None,
     overheads: Annotated[bool, typer.Option(help="Measure host time, the first call and memory instead.")] = False,
+    training: Annotated[bool, typer.Option("--training", help="Time a training step in fp8 instead.")] = False,
     seed: Annotated[int | None, typer.Option(help="Which workloads --random draws; 0 by default.")] = None,
     fused: Annotated[bool, typer.Option("--fused", help="Give the workloads of --random arithmetic.")] = False,
     jobs: Annotated[bool, typer.Option("--jobs", help="Have --random draw pads, joins, rolls and steps.")] = False,
@@ -50,6 +52,8 @@ def bench(
             raise ValueError("--jobs draws its own arithmetic, so it takes no --fused")
         if segment_set and (random or shape or workloads or only or dims or dtype or op):
             raise ValueError("--segment-set makes its own workloads, so it takes no option that describes others")
+        if training and (overheads or segment_set or random or shape or workloads or only or peer or output):
+            raise ValueError("--training has its own layers and peers, and prints a table, so it takes no other option")
         at_random = drawn_workloads(random, seed or 0) if jobs else random_workloads(random, seed or 0, fused)
         drawn = list(segmented_workloads() if segment_set else at_random)
         peer = peer or (["flag", "nvfuser"] if segment_set else None)
@@ -60,6 +64,9 @@ def bench(
             if path.exists():
                 raise ValueError(f"{path} exists already. Choose another --output, or move it.")
         card = options.current_gpu()
+        if training:
+            show(measure_training(), f"A training step on {card.name}")
+            return
         if wanted := [name for name in peer or PEERS if name in NEED_NVFUSER]:
             options.say_if_left_out(", ".join(wanted))
         if overheads:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tma_transpose.perf.candidates import OURS
+from tma_transpose.perf.cast_jobs import CAST_JOBS
 from tma_transpose.perf.workloads import Workload
 
 
@@ -26,6 +28,9 @@ def check_outputs(candidate: str, workload: Workload, inputs: Sequence[Tensor], 
             raise WrongResult(f"{candidate} on {workload.name}: {found.dtype} {found.shape}, strides {found.stride()}")
         if not same_bits(found, wanted):
             relative, absolute = _tolerances(workload, found.dtype, is_scale)
+            job = CAST_JOBS.get(workload.op)
+            if job and job.has_roundings and candidate != OURS and found.itemsize == 1:
+                absolute = 2 * torch.finfo(found.dtype).max * torch.finfo(torch.bfloat16).eps
             if not relative or not torch.allclose(found.double(), wanted.double(), relative, absolute):
                 raise WrongResult(f"{candidate} on {workload.name}: its values differ from eager PyTorch's")
 

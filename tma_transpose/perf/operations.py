@@ -10,11 +10,12 @@ from torch.nn import functional
 
 import tma_transpose as tt
 from tma_transpose.errors import Unsupported
-from tma_transpose.ir.recipes import BLOCKS, WHOLE
+from tma_transpose.ir.recipes import BLOCKS, WHOLE, spelling_of
+from tma_transpose.perf.cast_jobs import CAST_JOBS, CastJob
 from tma_transpose.perf.drawn_jobs import is_drawn, job_of
 from tma_transpose.perf.fusions import FUSIONS, Body, define
 from tma_transpose.perf.jobs import JOBS, swiglu
-from tma_transpose.perf.quantize_peers import FP8, in_torch
+from tma_transpose.perf.quantize_peers import FP8, in_torch, one_layout
 from tma_transpose.perf.window_jobs import WINDOW_JOBS
 
 Shape = tuple[int, ...]
@@ -67,13 +68,28 @@ def random_tensor(shape: Shape, dtype: torch.dtype, device: str) -> Tensor:
 
 
 def _quantizing(name: str) -> Operation:
-    block = BLOCKS[name] if all(BLOCKS[name]) else name
+    block = spelling_of(name)
     return Operation(
         lambda _, x: in_torch(x, name),
         in_ours=lambda x: tt.quantize(x, block),
         block=name,
         reads=2 if BLOCKS[name][1] == WHOLE else 1,  # a scale that spans a whole axis
     )
+
+
+def _casting(job: CastJob) -> Operation:
+    function, others, block, layouts = job[:4]
+    if block is None:
+        return Operation(lambda _, *xs: [job.in_torch(*xs)], in_ours=lambda *xs: [function(*xs)], others=others)
+
+    def theirs(_: Any, *inputs: Tensor) -> Sequence[Tensor]:
+        x = job.in_torch(*inputs)
+        return in_torch(x, block) if layouts == "both" else one_layout(x if layouts == "plain" else x.mT, block)
+
+    def ours(*inputs: Tensor) -> list[Tensor]:
+        return [x for x in tt.quantize(function(*inputs), spelling_of(block), layouts=layouts) if x is not None]
+
+    return Operation(theirs, in_ours=tt.fuse(ours, strict=True), block=block, others=others)
 
 
 def _others_of(shapes: Callable[[Tensor], list[Any]]) -> Callable[[Tensor], list[Tensor]]:
@@ -120,6 +136,7 @@ _IN_TORCH = {
     ),
     **{name: Operation(function, others=others) for name, (function, others) in JOBS.items()},
     **{name: _permuting_by_itself(*job) for name, job in WINDOW_JOBS.items()},
+    **{name: _casting(job) for name, job in CAST_JOBS.items()},
     "segmented_relu": Operation(lambda P, x: [P(x.relu())], ends_in_segment_set=True),
     "segmented_add_relu": Operation(
         lambda P, x, y: [P(torch.relu(x + y))], second_shape=_same, ends_in_segment_set=True

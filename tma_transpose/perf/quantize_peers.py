@@ -14,13 +14,13 @@ FP8, LARGEST, FLOOR = torch.float8_e4m3fn, 448.0, 1e-12
 
 def in_torch(x: Tensor, block: str) -> list[Tensor]:
     """Both layouts. A square block is cast once."""
-    data, scale = _one_layout(x, block)
+    data, scale = one_layout(x, block)
     if BLOCKS[block][0] == 1:
-        return [data, scale, *_one_layout(x.mT, block)]
+        return [data, scale, *one_layout(x.mT, block)]
     return [data, scale, data.mT.contiguous(), scale.mT.contiguous()]
 
 
-def _one_layout(x: Tensor, block: str) -> tuple[Tensor, Tensor]:
+def one_layout(x: Tensor, block: str) -> tuple[Tensor, Tensor]:
     lines, length = x.shape[-2:]
     down, across = (extent or size for extent, size in zip(BLOCKS[block], (lines, length), strict=True))
     if lines % down or length % across:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from tma_transpose.perf.cast_jobs import CAST_JOBS
 from tma_transpose.perf.drawn_jobs import draw_job, is_drawn
 from tma_transpose.perf.jobs import JOBS
 from tma_transpose.perf.operations import OPERATIONS, Operation, operation_of
@@ -61,7 +62,7 @@ def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = 
     dtype = SHORT_DTYPES.get(dtype, dtype)
     if not sizes or min(sizes) < 1:
         raise ValueError(f"shape {shape!r} needs one or more sizes, each at least 1")
-    is_job = op in JOBS or op in WINDOW_JOBS or is_drawn(op)
+    is_job = op in JOBS or op in WINDOW_JOBS or op in CAST_JOBS or is_drawn(op)
     axes = list(range(len(sizes) + op.count("stack:")))
     swapped = *axes[:-2], *axes[:-3:-1]
     order = tuple(dim + len(axes) * (dim < 0) for dim in _integers("dims", dims)) or swapped
@@ -73,7 +74,7 @@ def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = 
         raise ValueError(f"op {op!r} is not one of {', '.join(OPERATIONS)}")
     if op != "copy" and not is_job and (not element.is_floating_point or element.itemsize == 1):
         raise ValueError(f"op {op!r} needs float16, bfloat16, float32 or float64, not {dtype}")
-    if operation_of(op).in_ours and (len(sizes) < 2 or order != swapped or element == torch.float64):
+    if not is_job and operation_of(op).in_ours and (len(sizes) < 2 or order != swapped or element == torch.float64):
         raise ValueError(f"op {op!r} swaps the last two axes of a float16, bfloat16 or float32 tensor")
     if op == "swiglu_1x128" and sizes[-1] % 2:
         raise ValueError(f"op {op!r} halves the last axis, and shape {shape!r} ends in an odd size")

@@ -36,6 +36,7 @@ class Side:
     is_crossing: bool
     is_aligned: bool  # its lines start and end on 8 bytes
     spans_rows: bool  # a scale of it does, so that it goes by group
+    is_apart: bool  # each group's data is a matrix of its own
     scale_vector: int  # scales in one store
     data: int | None  # operands
     scales: int | None
@@ -61,10 +62,11 @@ class BlockKernel:
     moves: tuple[Move | None, ...]  # for each operand that the program loads or stores
     sides: tuple[Side, ...]
     offsets: int | None  # the operand
-    grid_order: tuple[int, ...]  # the axes whose tiles the blocks count, innermost first
+    rank: int
     resident_blocks: int  # that its registers have to allow
     wide_indices: bool
     parts: tuple[Part, ...] = ()  # of a join
+    has_narrow_warps: bool = False  # each takes half of a tile's columns, and so meets fewer parts
 
     @property
     def threads(self) -> int:
@@ -122,7 +124,8 @@ class BlockKernel:
             return np.arange(count)[:, None]
 
         row, column = np.divmod(np.arange(THREADS), SUBS)
-        sub_line, sub_along = (column, row) if side.is_crossing else (row, column)
+        swapped = (row ^ column) & SUBS // 2 * self.has_narrow_warps
+        sub_line, sub_along = (place ^ swapped for place in ((column, row) if side.is_crossing else (row, column)))
         lines, size, blocks = np.arange(SIDE), ITEMSIZES[self.held_dtype], self.blocks_along
         yield "maxima", True, VECTOR_BYTES, _in_plane(size, sub_along, sub_line * SUB + steps(size // 2) * 4)
         yield "maxima", False, size, _in_plane(size, steps(SUBS), lines)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.integers import round_up
-from tma_transpose.ir.problem import MAX_ALIGNMENT
+from tma_transpose.ir.windows import MAX_ALIGNMENT
 
 WARP = 32
 VECTOR_BYTES = MAX_ALIGNMENT  # the widest access of one thread, and TMA's unit of alignment

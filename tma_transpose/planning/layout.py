@@ -6,6 +6,7 @@ from tma_transpose.ir.integers import round_up
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.block_plan import plan_blocks
 from tma_transpose.planning.gpu import Gpu
+from tma_transpose.planning.line_plan import plan_lines
 from tma_transpose.planning.moves import Pattern
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
@@ -16,7 +17,8 @@ MAX_PARAMETER_BYTES = 32764
 
 
 def laid_out(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
-    plan = {"runs": plan_runs, "blocks": plan_blocks}.get(str(params.method), plan_tiles)(problem, params, gpu)
+    quantizing = plan_lines if params.chunks_per_thread or params.lanes_along_free_side else plan_blocks
+    plan = {"runs": plan_runs, "blocks": quantizing}.get(str(params.method), plan_tiles)(problem, params, gpu)
     if (needed := _parameter_bytes(plan)) > MAX_PARAMETER_BYTES:
         raise Unsupported(f"its kernel parameters take {needed} bytes, and the limit is {MAX_PARAMETER_BYTES}")
     return plan

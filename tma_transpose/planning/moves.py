@@ -23,6 +23,7 @@ class Pattern:
     members: int = 0  # that its table has room for
     outer: Literals = ()
     is_searched: bool = False  # its members lie side by side
+    lookup: tuple[str, bool] | None = None  # the dtype of its indices, and whether negative ones count from the end
 
     @classmethod
     def of(cls, operand: Operand) -> "Pattern":
@@ -34,7 +35,9 @@ class Pattern:
         if (table := window.table) is None:
             return pattern
         members = ceil_power_of_two(len(table.members))
-        return replace(pattern, members=members, outer=_literals(table.outer), is_searched=bool(table.starts))
+        lookup = (table.members[1].dtype, table.lookup.wraps) if table.lookup else None
+        outer = _literals(table.outer)
+        return replace(pattern, members=members, outer=outer, is_searched=bool(table.starts), lookup=lookup)
 
 
 def _literals(form: Form) -> Literals:
@@ -59,6 +62,8 @@ def numbers_of(window: Window) -> Iterator[int]:
     if table := window.table:
         spare = ceil_power_of_two(len(table.members)) - len(table.members)
         yield from (*of_form(table.outer), *table.starts, *table.starts[-1:] * spare)
+        if lookup := table.lookup:
+            yield from (lookup.indices, lookup.index_stride, lookup.rows, lookup.row_stride)
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,8 @@ class Move:
             return "one atomic maximum for each block"
         counts = {"bounds": self.window.bounds, "derived indices": self.window.derived} if self.window else {}
         through = "".join(f", {name}: {len(found)}" for name, found in counts.items() if found)
-        through += ", from a table of tensors" * bool(self.window and self.window.members)
+        if self.window and self.window.members:
+            through += ", from the rows that an index names" if self.window.lookup else ", from a table of tensors"
         if self.role == "mask":
             return f"no access{through}"
         width = self.vector * self.spacing * self.itemsize

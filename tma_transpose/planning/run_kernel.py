@@ -16,9 +16,11 @@ from tma_transpose.ir.dtypes import ITEMSIZES
 from tma_transpose.ir.integers import ceil_div, round_up
 from tma_transpose.ir.problem import Program
 from tma_transpose.planning.fill import Fill
-from tma_transpose.planning.gpu import VECTOR_BYTES, WARP
+from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP
 from tma_transpose.planning.plan import BARRIER_BYTES, Buffer, SharedAccess, arena_bytes
 from tma_transpose.planning.tile_kernel import maximum_accesses
+
+LINE_VECTORS = LINE_BYTES // VECTOR_BYTES
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Store:
     halo: int
     # For each load whose elements lie side by side as a vector's do, their alignment in bytes. 0 for the others.
     alignments: tuple[int, ...] = ()
+    lanes: int = 0  # in a group, where they are not the usual number
 
     @property
     def itemsize(self) -> int:
@@ -92,7 +95,20 @@ class Store:
     @property
     def group(self) -> int:
         """Neighbouring lanes write this many vectors of one run: a cache line, where the run divides into lines."""
-        return 8 if self.vectors % 8 == 0 else self.vectors
+        return self.lanes or (LINE_VECTORS if self.vectors % LINE_VECTORS == 0 else self.vectors)
+
+    @property
+    def slots(self) -> int:
+        """The lanes that one run takes. Those past its last vector are idle."""
+        return round_up(self.vectors, self.group)
+
+    @property
+    def lane_step(self) -> tuple[int, int]:
+        """The place of the axis along which neighbouring lanes lie apart, and how far."""
+        place, step = 0, self.vector
+        while place + 1 < len(self.order) and step % self.extents[place] == 0 and step > self.extents[place]:
+            place, step = place + 1, step // self.extents[place]
+        return place, step
 
 
 @dataclass(frozen=True)
@@ -133,13 +149,14 @@ class RunKernel:
 
     @property
     def most_vectors(self) -> int:
-        return max(self.runs_of(store) * store.vectors for store in self.stores)
+        return max(self.runs_of(store) * store.slots for store in self.stores)
 
     def jump_steps(self, store: Store) -> tuple[int, ...]:
         """Within a vector, a skew, and then each inner axis of a run, can end only at a multiple of its step."""
-        inner = store.extents[:-1]
+        inner, skewed = store.extents[:-1], store.lane_step[0]
         step = gcd(store.shift_step, self.halo[store.order[-1]] * prod(inner))
-        return gcd(step, *inner[:1]), *(gcd(step, prod(inner[: place + 1])) for place in range(len(inner)))
+        ends = [gcd(step, prod(inner[: place + 1])) for place in range(len(inner))]
+        return [*ends, step][skewed], *ends
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -176,7 +193,7 @@ class RunKernel:
 
     def _gathers(self) -> Iterator[SharedAccess]:
         for store, read in zip(self.stores, self.program.loads_of_results, strict=True):
-            count = self.runs_of(store) * store.vectors
+            count = self.runs_of(store) * store.slots
             item = np.arange(round_up(count, WARP))[:, None]
             rest, in_group = np.divmod(item, store.group)
             group, run = np.divmod(rest, self.runs_of(store))

@@ -73,6 +73,10 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     tile = tile_extents(rest, given["tile_size1"], given["tile_size2"])
     tile = with_free_rows(problem, tile, params.sub_tile_width or 1)
     kernel = lay_out(rest, tile, SECTOR_BYTES if params.whole_sectors else VECTOR_BYTES)
+    if lanes := params.lanes_along_free_side:
+        if lanes > WARP:
+            raise InvalidParams(f"lanes_along_free_side={lanes} must be at most the warp's {WARP} lanes.")
+        kernel = replace(kernel, stores=tuple(replace(s, lanes=min(lanes, s.vectors)) for s in kernel.stores))
     halo = kernel.halo
     tiles = [ceil_div(size + extra, extent) for size, extra, extent in zip(problem.sizes, halo, tile, strict=True)]
     if prod(tiles) > MAX_GRID[0]:
@@ -188,16 +192,15 @@ def _load(
     rank = run_rank(problem, operand, tile)
     is_aligned = starts_aligned(problem, operand, tile, rank, VECTOR_BYTES) and not halo[order[rank - 1]]
     reader = max(stores, key=lambda store: store.order[0] != order[0])
-    gathered, period, skew_axis = reader.order[0], reader.vector, -1
-    may_skew = all(
-        gathered not in store.order or (store.order[0], store.vector) == (gathered, period) for store in stores
-    )
+    steps = [(store.order[store.lane_step[0]], store.lane_step[1]) for store in stores]
+    (gathered, period), skew_axis = steps[stores.index(reader)], -1
+    may_skew = all(gathered not in s.order or own == (gathered, period) for s, own in zip(stores, steps, strict=True))
     strides, rows, inside = [0] * len(tile), extents[order[rank - 1]], itemsize
     for place, axis in enumerate(order):
         extent, stride, slack = extents[axis], inside, 0 if is_aligned else VECTOR_BYTES - itemsize
         if place >= rank:
             stride += slack + (operand.strides[axis] * itemsize - inside - slack) % VECTOR_BYTES
-            if axis in (reader.order[:-1] if gathered in order else reader.order) and stride % 32 == 0:
+            if axis in (reader.order[:-1] if reader.order[0] in order else reader.order) and stride % 32 == 0:
                 stride += VECTOR_BYTES  # a warp gathers across this axis, so its rows must not share banks
         strides[axis] = stride if extent > 1 or place < rank else 0
         inside += (extent - 1) * stride

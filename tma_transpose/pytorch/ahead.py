@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tma_transpose.ir.problem import MAX_ALIGNMENT, dense_strides, span
+from tma_transpose.ir.problem import dense_strides, span
+from tma_transpose.ir.windows import MAX_ALIGNMENT
 from tma_transpose.pytorch.fusing.recording import trees
 from tma_transpose.pytorch.portable import refuse_array
 from tma_transpose.runtime.shape_classes import replaying_new_classes

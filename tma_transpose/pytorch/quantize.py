@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,13 +12,14 @@ from tma_transpose.ir.analysis import Analysis
 from tma_transpose.ir.expressions import Expressions
 from tma_transpose.ir.quantization import analyze_quantize
 from tma_transpose.ir.recipes import Recipe
-from tma_transpose.pytorch import shards
+from tma_transpose.pytorch import joined_casts, shards  # noqa: F401 (a graph from the cache needs the first's op)
 from tma_transpose.pytorch.permute import REMEMBERED_SHAPES
 from tma_transpose.pytorch.portable import call_or_none, is_direct, is_dtensor
 from tma_transpose.pytorch.quantize_checks import check_tensors, checked_floor, checked_maxima, checked_recipe
 from tma_transpose.pytorch.quantize_in_torch import quantize_in_torch
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import Signature, info_of, signature
+from tma_transpose.runtime.torch_private import add_joint_pass, is_inductor_loaded
 
 
 class Quantized(NamedTuple):
@@ -53,7 +54,10 @@ def quantize(
     (torch.Size([256, 384]), torch.Size([256, 3]), torch.Size([384, 256]), torch.Size([384, 2]))
     """
     recipe = checked_recipe(block, dtype, layouts, power_of_two, pad_to, swizzle)
-    floor = checked_floor(amax_floor)
+    return quantize_by(x, recipe, checked_floor(amax_floor), offsets)
+
+
+def quantize_by(x: Tensor, recipe: Recipe, floor: float, offsets: Tensor | None) -> Quantized:
     check_tensors(x, recipe, offsets)
     x = x.detach() if x.requires_grad else x
     if is_dtensor(x):
@@ -68,7 +72,7 @@ def _count(offsets: Tensor | None) -> int | None:
 def _stored(x: Tensor, r: Recipe, floor: float, offsets: Tensor | None, maxima: Sequence[Tensor] = ()) -> list[Tensor]:
     if is_direct(x, offsets, *maxima):
         return _run(x, r, floor, offsets, maxima)
-    fields = r.block, r.dtype, r.layouts, r.power_of_two, r.pad_to, r.swizzle, r.stage
+    fields = r.block, r.dtype, r.layouts, r.power_of_two, r.pad_to, r.swizzle, r.stage, r.gap
     stored: list[Tensor] = torch.ops.tma_transpose.quantize(x, floor, offsets, list(maxima), *fields)
     return stored
 
@@ -83,6 +87,8 @@ def _unpadded(stored: Sequence[Tensor], shape: Sequence[int], recipe: Recipe, gr
             scale = scale.mT.narrow(-2, 0, data.shape[-2])
         elif recipe.block == "128x128":
             scale = scale.narrow(-1, 0, recipe.scale_shape(shape, transposed, groups)[-1])
+        if groups is not None and recipe.sets_groups_apart(transposed):
+            data = data.flatten()
         found[2 * transposed], found[2 * transposed + 1] = data, scale
     return Quantized(*found)
 
@@ -141,8 +147,9 @@ def _quantize_op(
     pad_to: int,
     swizzle: bool,
     stage: str,
+    gap: int,
 ) -> list[Tensor]:
-    fields: Any = block, dtype, layouts, power_of_two, pad_to, swizzle, stage
+    fields: Any = block, dtype, layouts, power_of_two, pad_to, swizzle, stage, gap
     check_tensors(x, recipe := Recipe(*fields), offsets)
     return _run(x, recipe, amax_floor, offsets, maxima)
 
@@ -151,5 +158,14 @@ def _quantize_op(
 def _new_results(
     x: Tensor, floor: float, offsets: Tensor | None, maxima: Sequence[Tensor], *fields: Any
 ) -> list[Tensor]:
+    if is_inductor_loaded():
+        _let_casts_join()
     results = Recipe(*fields).results(x.shape, _count(offsets))
     return [x.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in results]
+
+
+@cache
+def _let_casts_join() -> None:
+    from tma_transpose.pytorch.fusing.capture.joining import join_casts
+
+    add_joint_pass(join_casts)

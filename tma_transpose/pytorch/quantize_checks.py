@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tma_transpose.ir.recipes import BLOCKS, LAYOUTS, Recipe
+from tma_transpose.ir.recipes import BLOCKS, LAYOUTS, Recipe, spelling_of
 from tma_transpose.pytorch.portable import is_dense, is_dtensor, require_tensor
 
 FP8 = {torch.float8_e4m3fn: "float8_e4m3fn", torch.float8_e5m2: "float8_e5m2"}
@@ -32,9 +32,8 @@ def checked_recipe(block: Any, dtype: Any, layouts: Any, power_of_two: bool, pad
 
 
 def _block_name(block: Any) -> str:
-    for name, extents in BLOCKS.items():
-        spelling = extents if all(extents) else name
-        if isinstance(block, str | tuple | list) and (block if isinstance(block, str) else tuple(block)) == spelling:
+    for name in BLOCKS if isinstance(block, str | tuple | list) else ():
+        if (block if isinstance(block, str) else tuple(block)) == spelling_of(name):
             return name
     raise ValueError(f"block={block!r}: choose 'tensor', 'row', (1, 128), (128, 128) or (1, 32)")
 
@@ -55,8 +54,10 @@ def check_tensors(x: Tensor, recipe: Recipe, offsets: Tensor | None) -> None:
         raise ValueError(f"x has shape {tuple(x.shape)}, and needs 2 or more dimensions")
     if offsets is None:
         return
-    if not recipe.measures_first:
-        raise ValueError(f"offsets apply to block='tensor' and block='row', not to {recipe.extents}")
+    if not (recipe.measures_first or (recipe.block == "1x128" and not is_dtensor(x))):
+        raise ValueError(
+            f"offsets apply to block='tensor', to 'row', and unless x is a DTensor to (1, 128). It is {recipe.extents}"
+        )
     if not isinstance(offsets, Tensor) or (is_dtensor(offsets) and not is_dtensor(x)):
         raise ValueError(f"offsets must be an int32 tensor on {x.device}, not a {type(offsets).__name__}")
     if offsets.dtype != torch.int32 or offsets.dim() != 1 or offsets.shape[0] == 0:
@@ -68,6 +69,28 @@ def check_tensors(x: Tensor, recipe: Recipe, offsets: Tensor | None) -> None:
         raise ValueError(f"offsets are on {offsets.device}, and x is on {x.device}")
     if x.dim() != 2:
         raise ValueError(f"offsets divide the rows of one matrix, and x has shape {tuple(x.shape)}")
+
+
+def checked_scaling(data: Tensor, scale: Tensor, block: Any, dtype: Any) -> Recipe:
+    """The recipe of what `dequantize` is given."""
+    require_tensor(data, "data")
+    require_tensor(scale, "scale")
+    if data.dtype not in FP8 or data.dim() < 2 or not (is_dense(data) and is_dense(scale)):
+        raise ValueError(f"data must be dense fp8 matrices, and is {data.dtype} of shape {tuple(data.shape)}")
+    if dtype not in SOURCES:
+        raise ValueError(f"dtype={dtype!r}: choose torch.bfloat16, torch.float16 or torch.float32")
+    if scale.dtype not in (*SOURCES, torch.float8_e8m0fnu) or scale.device != data.device:
+        raise ValueError(f"scale must be floating-point and on {data.device}, and is {scale.dtype} on {scale.device}")
+    name = _block_name(block)
+    recipe = Recipe(name, FP8[data.dtype], swizzle=name == "1x32" and scale.dim() < data.dim())
+    *batch, lines, length = (recipe.stored_scale_shape if recipe.swizzle else recipe.scale_shape)(
+        data.shape, False, None
+    )
+    if tuple(scale.shape) != (wanted := (*batch, lines * length) if recipe.swizzle else (*batch, lines, length)):
+        raise ValueError(
+            f"scale has shape {tuple(scale.shape)}, and block={block!r} of {tuple(data.shape)} needs {wanted}"
+        )
+    return recipe
 
 
 def checked_maxima(x: Tensor, recipe: Recipe, offsets: Tensor | None, maxima: Sequence[Tensor]) -> list[Tensor]:

@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from tma_transpose.ir.integers import ceil_div
-from tma_transpose.ir.recipes import LARGEST, SWIZZLE_TILE, WHOLE, Recipe
+from tma_transpose.ir.recipes import CUT_BLOCK, LARGEST, SWIZZLE_TILE, WHOLE, Recipe
+from tma_transpose.runtime.torch_private import assert_async
 
 
 def quantize_in_torch(
@@ -26,9 +27,28 @@ def quantize_in_torch(
             continue
         scale, factor = _scales(amax.view(torch.float32).clamp(min=floor), largest, recipe.power_of_two)
         scaled = blocks.scaled(x, factor).clamp(-largest, largest)
-        results.append((scaled.mT if transposed else scaled).to(getattr(torch, recipe.dtype)).contiguous())
+        if transposed:
+            scaled = scaled.mT if offsets is None else _by_groups(scaled.mT, recipe, offsets, shape[-2])
+        results.append(scaled.to(getattr(torch, recipe.dtype)).contiguous())
         results.append(_laid_out(scale, recipe, recipe.stored_scale_shape(shape, transposed, groups)))
     return [result.flatten().view(result.shape) for result in results]  # row-major along axes of size 1 too
+
+
+def _by_groups(x_t: Tensor, recipe: Recipe, offsets: Tensor, unpadded: int) -> Tensor:
+    """With a gap after each group of columns, or each as a matrix of its own."""
+    (lines, length), columns = x_t.shape, torch.arange(x_t.shape[1], device=x_t.device)
+    if not recipe.sets_groups_apart(True):
+        groups = torch.searchsorted(offsets.contiguous(), columns, right=True).clamp(max=len(offsets) - 1)
+        return x_t.new_zeros(lines, length + recipe.gap * len(offsets)).index_copy(
+            1, columns + recipe.gap * groups, x_t
+        )
+    bounds = functional.pad(offsets.where(offsets < unpadded, length).clamp(min=0), (1, 1)).long()
+    bounds[-1] = length
+    assert_async(((bounds % recipe.extents[1] == 0) | (bounds == length)).all(), CUT_BLOCK)
+    groups = torch.searchsorted(bounds, columns, right=True)
+    start, end = bounds[groups - 1], bounds[groups]
+    places = start * lines + torch.arange(lines, device=x_t.device)[:, None] * (end - start) + columns - start
+    return x_t.new_zeros(x_t.numel()).index_copy(0, places.flatten(), x_t.flatten()).view(lines, length)
 
 
 class _Blocks:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tma_transpose.ir.dtypes import DTYPES
+from tma_transpose.ir.dtypes import DTYPES, ITEMSIZES
 from tma_transpose.ir.integers import round_up
 from tma_transpose.kernels.source import Parameter
 from tma_transpose.planning.moves import numbers_of
@@ -80,7 +80,7 @@ class Arguments:
                 fields += tensor_map.extents
             elif (scalar := problem.scalars[parameter.index]).position is None:
                 fields.append((scalar.value,))
-        reaches = [(member.start * itemsize, member.span * itemsize) for member, itemsize in problem.members]
+        reaches = [(one.start * ITEMSIZES[one.dtype], one.span * ITEMSIZES[one.dtype]) for one in problem.members]
         for operand in problem.operands:
             is_read = not (operand.window and operand.window.table)
             reaches.append((operand.offset, problem.span_of(operand) * operand.itemsize * is_read))

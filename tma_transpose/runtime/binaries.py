@@ -13,7 +13,7 @@ from tma_transpose.errors import KernelFault, Unsupported
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Parameter, Renderer
 from tma_transpose.planning.gpu import Gpu
-from tma_transpose.planning.plan import Kernel
+from tma_transpose.planning.plan import Kernel, Plan
 from tma_transpose.runtime import nvrtc
 from tma_transpose.validators import check_shared_memory
 
@@ -28,6 +28,7 @@ class Binary:
     name: str
     registers: int
     local_bytes: int
+    spills: bool
 
 
 @lru_cache(maxsize=512)
@@ -45,6 +46,10 @@ def binary_of(kernel: Kernel, gpu: Gpu, renderer: Renderer = OWN_RENDERER) -> Bi
     return binary
 
 
+def spills(plan: Plan, renderer: Renderer = OWN_RENDERER) -> bool:
+    return any(binary_of(one.kernel, one.gpu, renderer).spills for one in plan.passes)
+
+
 def _built(kernel: Kernel, gpu: Gpu, renderer: Renderer) -> Binary:
     """The kernel's plan has passed the validators, so a refusal from here on is a fault of ours."""
     try:
@@ -54,7 +59,8 @@ def _built(kernel: Kernel, gpu: Gpu, renderer: Renderer) -> Binary:
     except (Unsupported, KernelFault) as fault:
         tools = "{}, NVRTC {}.{}".format(gpu.name, *nvrtc.version())
         raise KernelFault.to_report(fault, f"{tools}, {kernel}") from fault
-    return Binary(compiled.cubin, source.parameters, source.name, compiled.registers, compiled.local_bytes)
+    usage = compiled.registers, compiled.local_bytes, compiled.spills
+    return Binary(compiled.cubin, source.parameters, source.name, *usage)
 
 
 @cache

@@ -1,6 +1,7 @@
 """Runs an analysis on tensors: plans and compiles once, then allocates and launches on each call."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,8 +31,10 @@ class Call:
         device: torch.device,
         params: TransposeParams | None = None,
         renderer: Renderer = OWN_RENDERER,
+        compiled: Sequence[Plan] = (),
     ) -> None:
-        self.plan = make_plan(analysis.problem, launch.gpu_of(device), params)
+        spills = partial(launch.Launcher.spills, renderer=renderer)
+        self.plan = make_plan(analysis.problem, launch.gpu_of(device), params, spills, compiled)
         self.arguments = analysis.arguments
         self.device, self._index = device, device.index if device.type == "cuda" else None
         self._launchers = [launch.Launcher(one, device, renderer) for one in self.plan.passes]

@@ -28,6 +28,7 @@ class Compiled:
     registers: int
     local_bytes: int  # spills, and arrays that did not stay in registers
     static_shared_bytes: int
+    spills: bool
 
 
 @cache
@@ -86,15 +87,19 @@ def compile_source(text: str, capability: tuple[int, int], options: Sequence[str
     finally:
         _call("nvrtcDestroyProgram", ctypes.byref(program))
 
-    if has_lost_a_result(module, capability):
-        if SPARE_NO_REGISTERS in options:
-            raise KernelFault(f"ptxas lost a result of predicate logic for {architecture}")
+    # Only the kernel's own count: a function that it calls saves registers in any case.
+    spills = bool(re.search(r"properties for \w*tma_transpose\w*\n.* [1-9]\d* bytes spill stores", log))
+    is_wrong = has_lost_a_result(module, capability)
+    if (spills or is_wrong) and SPARE_NO_REGISTERS not in options:
         return compile_source(text, capability, (*options, SPARE_NO_REGISTERS))
+    if is_wrong:
+        raise KernelFault(f"ptxas lost a result of predicate logic for {architecture}")
 
     def reported(unit: str) -> int:
         return max(map(int, re.findall(rf"(\d+) {unit}", log)), default=0)
 
-    return Compiled(module, ptx.decode().rstrip("\0"), *map(reported, ("registers", "bytes stack frame", "bytes smem")))
+    registers, local_bytes, shared_bytes = map(reported, ("registers", "bytes stack frame", "bytes smem"))
+    return Compiled(module, ptx.decode().rstrip("\0"), registers, local_bytes, shared_bytes, spills)
 
 
 def _call(function: str, *arguments: Any) -> None:

@@ -88,8 +88,9 @@ class ShapeClasses:
                 return known.first.resized(measures)
         # Two threads that add the same class share one compilation.
         analysis = analyze(*tensors, *settings)
-        first = Call(replace(analysis, problem=self._lengths.marked(analysis.problem)), device, self.params, renderer)
-        self._lengths.note(analysis.problem, first.plan.kernel)
+        problem, compiled = self._lengths.marked(analysis.problem)
+        first = Call(replace(analysis, problem=problem), device, self.params, renderer, compiled)
+        self._lengths.note(analysis.problem, first.plan)
         self._add(file, ShapeClass(first, analyze, tensors, settings, numbers))
         return first
 

@@ -6,7 +6,9 @@ Public functions exist for the stream, the device and allocation, but together t
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -30,6 +32,9 @@ is_below_autograd = functools.partial(
 are_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 is_zero = torch.Tensor._is_zerotensor  # autograd's zeros, at address 0
+assert_async = torch._assert_async  # on a GPU it waits for nothing
+scaled_grouped_mm = torch._scaled_grouped_mm
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 Context = contextlib.AbstractContextManager[Any]
 AnyTensor = TypeVar("AnyTensor", bound=torch.Tensor)
 
@@ -144,6 +149,17 @@ def is_watched() -> bool:
 def is_transformed() -> bool:
     """Under torch.func or forward-mode gradients, for which a custom op has no rules."""
     return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def add_joint_pass(apply: Callable[[torch.fx.Graph], int]) -> None:
+    """Inductor runs it on a graph of both passes, before it chooses what to save. The hooks in its config are users'."""
+    from torch._inductor.fx_passes.joint_graph import pass_patterns
+
+    pass_patterns.append(SimpleNamespace(apply=apply))  # type: ignore[arg-type]
+
+
+def is_inductor_loaded() -> bool:
+    return "torch._inductor.compile_fx" in sys.modules
 
 
 def is_mutating(op: Any) -> bool:

@@ -1,7 +1,7 @@
 """What the runs of one fused function share: how their launches get kernels, and who hears of a refusal."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tma_transpose.errors import NoKernels
-from tma_transpose.heuristics.candidates import refuse_scattered
+from tma_transpose.heuristics.declining import refuse_if_two_kernels_are_cheaper
 from tma_transpose.ir.analysis import Analysis
+from tma_transpose.ir.operations import OPERATIONS
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100
 from tma_transpose.planning.params import TransposeParams
@@ -27,10 +28,13 @@ class Planner:
 
     only_asks = False
 
-    def __init__(self, params: TransposeParams | None, is_strict: bool, note: Callable[[Exception], None]) -> None:
+    def __init__(
+        self, params: TransposeParams | None, is_strict: bool, note: Callable[[Exception], None], is_rough: bool = False
+    ) -> None:
+        """With `is_rough`, the arithmetic is Inductor's and not eager's."""
         self.params, self.is_strict, self.note = params, is_strict, note
         self.takes_slower_runs = is_strict or params is not None
-        self._translate = translate if params else _translate_if_best
+        self._translate = translate if params else _translate_roughly if is_rough else _translate_if_best
         self.forward = partial(_call_for, self._translate, ShapeClasses(params))
         self.backward, self.any_speed = (
             partial(_call_for, translate, ShapeClasses(one)) for one in (None, TransposeParams(method="registers"))
@@ -52,8 +56,17 @@ class Planner:
 def _translate_if_best(numbers: tuple[Numbers, Numbers], forms: Forms) -> Analysis:
     """A run that is refused is divided."""
     analysis = translate(numbers, forms)
-    refuse_scattered(analysis.problem)
+    refuse_if_two_kernels_are_cheaper(analysis.problem, H100)
     return analysis
+
+
+def _translate_roughly(numbers: tuple[Numbers, Numbers], forms: Forms) -> Analysis:
+    problem = (analysis := _translate_if_best(numbers, forms)).problem
+    steps = (
+        replace(step, op=rough) if (rough := f"rough_{step.op}") in OPERATIONS and step.dtype == "float32" else step
+        for step in problem.program.steps
+    )
+    return replace(analysis, problem=replace(problem, program=replace(problem.program, steps=tuple(steps))))
 
 
 def _call_for(analyze: Analyze, classes: ShapeClasses, launch: Launch) -> Call:

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from tma_transpose.errors import NoKernels, Unsupported
 from tma_transpose.pytorch.fusing.planners import Planner
 from tma_transpose.pytorch.fusing.recording import calls
+from tma_transpose.pytorch.fusing.recording.indexing import INDEXING
 from tma_transpose.pytorch.fusing.recording.interpreting import Interpreter, State
 from tma_transpose.pytorch.fusing.recording.makers import NUMBER, input_at
 from tma_transpose.pytorch.fusing.recording.recorder import Recorder, is_dense, name_of
@@ -72,7 +73,7 @@ class _Counting(NamedTuple):
 
 def _is_at_full_speed(name: str, result: Tensor, *operands: Tensor) -> bool:
     """Eager's kernels are, where they can take every tensor as one long row. Its casts to fp8 do not saturate."""
-    if name == "cat":
+    if name == "cat" or name in INDEXING:
         return all(x.is_contiguous() for x in operands)
     is_fp8 = result.is_floating_point() and result.itemsize == 1
     if is_fp8 or not (name in POINTWISE or name in PLAIN_COPIES) or not is_dense(result):

@@ -62,13 +62,13 @@ def _table(loads: Sequence[Node], parts: Sequence[Node], axis: int, shape: tuple
     shaped = []
     for load, part in zip(loads, parts, strict=True):
         memory, place = load.args
-        if not _is_in_memory(load) or not (load.shape == part.shape or _is_dense(place)):
+        if not _is_in_memory(load) or not (load.shape == part.shape or is_dense(place)):
             return None
         args = memory, Place(part.shape, dense_strides(part.shape), place.start)
         shaped.append(load if load.shape == part.shape else replace(load, shape=part.shape, args=args, origin=None))
     longest = max(shaped, key=lambda load: load.shape[axis])
     order = sorted(range(len(shape)), key=lambda dim: -longest.args[1].strides[dim])
-    if not all(_is_dense(load.args[1], order) for load in shaped):
+    if not all(is_dense(load.args[1], order) for load in shaped):
         return None
     return Node("table", shape, longest.dtype, longest.device, (axis, tuple(order), *shaped))
 
@@ -138,10 +138,10 @@ def _is_pointwise(node: Node) -> bool:
 
 def _only_reshapes(move: Node) -> bool:
     _, read, written, is_partial, _ = move.args
-    return not is_partial and all(not place.start and _is_dense(place) for place in (read, written or read))
+    return not is_partial and all(not place.start and is_dense(place) for place in (read, written or read))
 
 
-def _is_dense(place: Place, order: Sequence[int] | None = None) -> bool:
+def is_dense(place: Place, order: Sequence[int] | None = None) -> bool:
     return _used(place) == _used(Place(place.sizes, dense_strides(place.sizes, order)))
 
 

@@ -13,9 +13,9 @@ from torch.nn.functional import interpolate
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.problem import dense_strides
 from tma_transpose.pytorch.cast import scaled_cast
-from tma_transpose.pytorch.fusing.recording.long_joins import laid_end_to_end, stacked
+from tma_transpose.pytorch.fusing.recording.long_joins import is_dense, laid_end_to_end, stacked
 from tma_transpose.pytorch.fusing.recording.miniatures import layout_of
-from tma_transpose.pytorch.fusing.recording.nodes import Node, Place
+from tma_transpose.pytorch.fusing.recording.nodes import Node, Place, place_of
 from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage, moved, store_if_too_many
 from tma_transpose.pytorch.fusing.recording.symbolic import meta
 from tma_transpose.pytorch.permute import new_output
@@ -86,14 +86,9 @@ def _join_by_tables(new: StandIn, parts: Sequence[StandIn], dim: int) -> bool:
 
 def _stored_like(whole: Tensor, x: StandIn) -> StandIn:
     """In memory, with the dtype and the order of axes of the whole."""
-    strides = dense_strides(x.shape, sorted(range(x.dim()), key=whole.stride().__getitem__, reverse=True))
-    is_laid_out = all(
-        size == 1 or own == wanted for size, own, wanted in zip(x.shape, x.stride(), strides, strict=True)
-    )
-    if not is_laid_out or x.dtype != whole.dtype or x.is_conj() or x.is_neg() or x.home.written:
-        x = _new(meta(x.shape, strides, whole.dtype), x.device).copy_(x)  # type: ignore[assignment]
-    x.home.store()
-    return x
+    order = sorted(range(x.dim()), key=whole.stride().__getitem__, reverse=True)
+    is_alike = x.dtype == whole.dtype and is_dense(place_of(x), order)
+    return x.stored(None if is_alike else meta(x.shape, dense_strides(x.shape, order), whole.dtype))
 
 
 def _pad(x: Tensor, pads: Sequence[int], value: Any = 0) -> Tensor:

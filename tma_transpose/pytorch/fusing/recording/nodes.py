@@ -86,6 +86,7 @@ class Node:
     - fold (value, place, axis, slope): the value padded from its own elements, with `place.start` before it.
     - choice (value, read, written, around): the value wherever `read` lies within `written`, and `around` elsewhere.
     - table (axis, order, loads...): those joined along the axis, all dense in that order; or with no axis, stacked.
+    - gather (rows, index, wraps): two loads. With `wraps` a negative index counts from the end.
     """
 
     name: str

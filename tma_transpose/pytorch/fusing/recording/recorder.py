@@ -13,6 +13,7 @@ from torch import Tensor
 from tma_transpose.errors import NoKernels, Unsupported
 from tma_transpose.ir.problem import alignment_of, dense_strides, span
 from tma_transpose.ir.recipes import Recipe
+from tma_transpose.pytorch.fusing.recording.indexing import INDEXING, gathered, index_of_rows
 from tma_transpose.pytorch.fusing.recording.makers import Constant, is_maker, made, on_device
 from tma_transpose.pytorch.fusing.recording.miniatures import layout_of
 from tma_transpose.pytorch.fusing.recording.moves import MOVES
@@ -67,6 +68,9 @@ class Recorder:
         if name in MOVES and "out" not in kwargs:
             with dispatching_to(self):
                 return MOVES[name](*args, **kwargs)
+        if name in INDEXING and not kwargs and (index := index_of_rows(name, *args)) is not None:
+            with dispatching_to(self):
+                return gathered(name, args[0], index)
         if is_mutating(op):
             return self._in_place(op, args, kwargs)
         if name in POINTWISE and op is not torch.ops.aten.round.decimals:
@@ -112,7 +116,7 @@ class Recorder:
         if torch.Tag.nondeterministic_seeded in tags:
             raise Unsupported("it draws random numbers")
         if op is torch.ops.aten.index.Tensor:
-            raise Unsupported("it indexes by a tensor or a list. Slices, `flip` and `stack` can be fused")
+            raise Unsupported("it indexes by a mask, or along a later axis. Whole rows, slices and `flip` can be fused")
         if torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
             raise Unsupported("it needs a tensor's values on the host")
         if getattr(op, "namespace", "aten") != "aten":

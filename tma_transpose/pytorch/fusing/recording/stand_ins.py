@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.ir.problem import MAX_OPERANDS, overlaps_itself
+from tma_transpose.ir.problem import MAX_OPERANDS, dense_strides, overlaps_itself
 from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Place, Source, TorchCall, place_of
 from tma_transpose.pytorch.fusing.recording.symbolic import hint, meta
 from tma_transpose.runtime.torch_private import Hollow
@@ -88,6 +88,15 @@ class StandIn(Hollow):
 
     def source(self) -> Source:
         return Source(self.home.in_memory(), self.views)
+
+    def stored(self, layout: Tensor | None = None) -> "StandIn":
+        """One that reads as a plain load. With a layout it is a copy."""
+        x = self
+        if layout is not None or self.home.written or self.is_conj() or self.is_neg():
+            layout = meta(self.shape, dense_strides(self.shape), self.dtype) if layout is None else layout
+            (x := StandIn.of(Storage(layout, self.device))).copy_(self)
+        x.home.store()
+        return x
 
     def read(self, elements: int = 0) -> Node:
         """For a result of that many elements. It gives the same node until the tensor is written."""

@@ -10,13 +10,14 @@ import torch
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.analysis import Analysis, Result, amax_result
 from tma_transpose.ir.dtypes import CARRIERS, DTYPES, widened
-from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
+from tma_transpose.ir.expressions import Expressions, Load, TensorInfo, Value
 from tma_transpose.ir.operations import result_dtype
-from tma_transpose.ir.problem import MAX_ALIGNMENT, MAX_OPERATIONS, Scalar, overlaps_itself
+from tma_transpose.ir.problem import MAX_OPERATIONS, Scalar, overlaps_itself
 from tma_transpose.ir.quantization import analyze_quantize
 from tma_transpose.ir.recipes import Recipe
 from tma_transpose.ir.stages import folding, reading, writing
 from tma_transpose.ir.symbols import gcd
+from tma_transpose.ir.windows import MAX_ALIGNMENT
 from tma_transpose.pytorch.fusing.recording.derivatives import DERIVATIVES
 from tma_transpose.pytorch.fusing.recording.nodes import Node
 from tma_transpose.pytorch.fusing.recording.numbers import ARITHMETIC, Late, converted, then
@@ -25,6 +26,8 @@ from tma_transpose.pytorch.fusing.recording.pointwise import CONDITIONS, DIVISIO
 from tma_transpose.runtime.signature import dtype_name
 
 POINTWISE = SPELLINGS | DERIVATIVES
+MOST_EXACT_IN_HALVES = 256
+FROM_MEMORY = "table", "gather"  # their sources are loads, of which they take the addresses
 
 
 def translate(numbers: tuple[Numbers, Numbers], forms: Forms) -> Analysis:
@@ -45,8 +48,8 @@ class Translation:
         self.device, self._arguments = (plain or quantized)[0].device, list[Any]()
         self._expressions, self._values, self._positions = Expressions(), dict[Node, Value](), dict[Given, int]()
         self._is_copy = not amaxes and all(node.name == "load" or _is_plain_move(node) for node in used)
-        self._only_adds = all(node.name in ("load", "table", "move", "store", "add", "gelu") for node in nodes)
-        in_tables = {load for node in used if node.name == "table" for load in node.sources}
+        self._only_adds = all(node.name in ("load", *FROM_MEMORY, "move", "store", "add", "gelu") for node in nodes)
+        in_tables = {load for node in used if node.name in FROM_MEMORY for load in node.sources}
         for node in (n for n in used if n.name != "quantize" and not _holds_a_number(n) and n not in in_tables):
             self._value(node)  # sources first, so that it never goes deep
         results, stores = list[Result](), list[tuple[Value, TensorInfo]]()
@@ -103,6 +106,8 @@ class Translation:
         if node.name == "table":
             axis, order, *loads = node.args
             return self._expressions.table(list(map(self._tensor, loads)), axis, order)
+        if node.name == "gather":
+            return self._expressions.gather(self._tensor(node.args[0]), self._tensor(node.args[1]), node.args[2])
         value = self._value(node.args[0])
         if node.name == "cast":
             return value
@@ -126,7 +131,9 @@ class Translation:
             return replace(scalar, shape=node.shape)
         return self._expressions.load(*self._tensor(node))
 
-    def _tensor(self, load: Node) -> tuple[int, TensorInfo, int]:
+    def _tensor(self, load: Node) -> Load:
+        if load.name != "load":
+            raise Unsupported("it takes the address of a lazily negated or conjugated view")
         memory, (_, strides, start) = load.args
         if memory.device != self.device or memory.is_number:
             raise Unsupported("its tensors are not all on one device")
@@ -167,6 +174,8 @@ class Translation:
             return expressions.cast(value, working)
 
         def number(given: Any) -> Value:
+            if type(given) is int and abs(given) <= MOST_EXACT_IN_HALVES and narrow in ("float16", "bfloat16"):
+                return expressions.cast(self._scalar(given, narrow), working)  # one instruction may then take a pair
             return self._scalar(then(given, partial(converted, dtype=dtype)) if rounds_numbers else given, working)
 
         def arithmetic(op: str, *operands: Any) -> Value:
@@ -189,7 +198,7 @@ def _holds_a_number(node: Node) -> bool:
 
 
 def _is_plain_move(node: Node) -> bool:
-    return node.name in ("fold", "table") or (node.name == "move" and node.args[-1] is None)
+    return node.name in ("fold", *FROM_MEMORY) or (node.name == "move" and node.args[-1] is None)
 
 
 def _number_in(x: Any) -> Any:
