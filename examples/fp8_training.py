@@ -1,6 +1,6 @@
 """Trains a small Llama, and one with experts, on the bytes of Python's own manual: in bfloat16, and in each recipe.
 
-It prints each loss on held-out text, and plots the curves. On a CPU the models are tiny. torchao joins if it is installed.
+It prints each loss on held-out text, and plots the curves. On a CPU the models are tiny, and torchao is left out.
 """
 
 import importlib.util

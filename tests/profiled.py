@@ -9,7 +9,9 @@ from support import CONFLICTED, FP8, ONE_OF_EACH_SIZE, SETTINGS, T
 from torch.nn.functional import pad
 
 import tma_transpose as tt
+from tma_transpose.ir.recipes import Recipe
 from tma_transpose.planning.params import TransposeParams
+from tma_transpose.pytorch.quantize import quantize_by
 from tma_transpose.runtime.call import Call
 from tma_transpose.targets import analyze_target, flag_renderer, renderer_of
 
@@ -54,6 +56,22 @@ def joined_and_quantized(*parts):
     return tt.quantize(torch.cat(parts, 1), (1, 128))
 
 
+def gathered(x, index):
+    return T(x[index] * 2)
+
+
+def gathered_and_quantized(x, index, **options):
+    return tt.quantize(torch.where(index[:, None] >= 0, x[index], 0), **options)
+
+
+def halves_and_quantized(x, y, z):
+    return tt.quantize(torch.cat([x * y + z, x - y * z], 1), (1, 128))
+
+
+def with_gaps(x, offsets):
+    return quantize_by(x, Recipe("row", "float8_e4m3fn", pad_to=16, gap=16), 0.0, offsets)
+
+
 def grouped(block, x, offsets):
     return tt.quantize(x, block, pad_to=16, offsets=offsets)
 
@@ -71,6 +89,10 @@ def bank_calls(device):
             yield body, [x, x.clone()] if body is joined else [x], {"method": "runs"}
     for block, dtype in (((1, 128), torch.bfloat16), ((1, 32), torch.float32), ((128, 128), torch.float16)):
         yield partial(tt.quantize, block=block), [torch.zeros(BANK_SHAPE, device=device, dtype=dtype)], {}
+    x = torch.zeros(2, 512, 512, device=device, dtype=torch.bfloat16)
+    yield partial(T, dims=(2, 1, 0)), [x], {"method": "runs", "tile_size1": 64, "tile_size2": 64}
+    yield T, [x[0, :208].clone()], {"method": "runs", "tile_size1": 256, "tile_size2": 64, "lanes_along_free_side": 4}
+    yield halves_and_quantized, [x.view(-1, 64).clone() for _ in range(3)], {}
 
 
 def family_calls(device):
@@ -108,6 +130,19 @@ def family_calls(device):
     disorder = torch.tensor([90, -5, 2**31 - 1, 7, 130, -(2**31), 999], dtype=torch.int32, device=device)
     for block in ("tensor", "row"):
         yield partial(grouped, block), [*tensors((261, 131)), disorder], {}
+    yield with_gaps, [*tensors((261, 131)), disorder], {}
+    yield partial(grouped, (1, 128)), [*tensors((261, 131)), disorder.new_tensor([0, 128, 261])], {}
+    yield halves_and_quantized, tensors(*[(141, 64)] * 3), {}
+    for block, shape in (("row", (37, 136)), ("row", (3, 4104)), ((1, 128), (49, 648))):
+        yield partial(tt.quantize, block=block, layouts="plain", pad_to=6), tensors(shape), {}
+    rows = [*tensors((40, 144)), torch.arange(-1, 199, device=device) % 41 - 1]
+    for method in ("tma", "registers", "runs"):
+        yield gathered, rows, {"method": method}
+    for options in ({"block": (1, 128)}, {"block": "row", "layouts": "plain"}):
+        yield partial(gathered_and_quantized, **options), rows, {}
+    # Skews along an outer axis, and idle lanes.
+    yield partial(T, dims=(2, 1, 0)), tensors((2, 135, 64)), {"method": "runs", "tile_size1": 64, "tile_size2": 64}
+    yield T, tensors((301, 40)), {"method": "runs", "tile_size1": 80, "lanes_along_free_side": 4}
     yield delayed, [*tensors((200, 144)), torch.zeros((), device=device)], {}
 
 

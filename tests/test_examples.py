@@ -85,7 +85,7 @@ def test_the_manuals_snippets(page, tmp_path):
     assert run_python("\n".join([*SNIPPETS[page], "print('the end')"]), tmp_path).endswith("the end")
 
 
-@pytest.mark.parametrize("page", ["README.md", "fuse.md", "quantize.md"])
+@pytest.mark.parametrize("page", ["README.md", "fp8.md", "fuse.md", "quantize.md"])
 def test_the_snippets_of_the_pytorch_calls_also_hold_on_a_cpu(page, tmp_path):
     """There PyTorch gives the values, so this checks the calls and not the kernels."""
     code = "\n".join([*SNIPPETS[page], "print('the end')"]).replace('"cuda"', '"cpu"')

@@ -19,7 +19,7 @@ from tma_transpose.planning.gpu import H100, Gpu, gpu_named
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan, arena_bytes
 from tma_transpose.runtime import launch
-from tma_transpose.runtime.binaries import binary_of, spills
+from tma_transpose.runtime.binaries import binary_of, has_spills
 from tma_transpose.targets import renderer_of, survey
 from tma_transpose.validators import bank_conflict_ways, bank_map
 
@@ -122,7 +122,7 @@ def explain(
     @cache
     def explained(problem: Problem) -> Explanation:
         renderer = renderer_of(fd_or_fn)
-        return explain_plan(make_plan(problem, card, given, partial(spills, renderer=renderer)), renderer)
+        return explain_plan(make_plan(problem, card, given, partial(has_spills, renderer=renderer)), renderer)
 
     try:
         card = choose_gpu(gpu, inputs)

@@ -86,8 +86,6 @@ def build(kernel, gpu, renderer, edit):
 class EmulatedLauncher:
     """Stands where runtime.launch.Launcher does. `edit` breaks the source, for tests of the emulator itself."""
 
-    spills = staticmethod(lambda plan, renderer: False)  # only NVRTC could tell
-
     def __init__(self, plan, device=None, renderer=OWN_RENDERER, edit=None):
         self.plan = plan
         self._library, self.name, parameters = build(plan.kernel, plan.gpu, renderer, edit)
@@ -114,8 +112,6 @@ class EmulatedLauncher:
 
 class Unlaunched:
     """A launcher's arguments, with no kernel behind them."""
-
-    spills = staticmethod(EmulatedLauncher.spills)
 
     def __init__(self, plan, device, renderer=OWN_RENDERER):
         self.arguments = Arguments(plan, renderer.render(plan.kernel, plan.gpu).parameters)

@@ -267,8 +267,22 @@ def test_the_operations_that_only_fusions_reach(dtype, device, launches):
     assert len(launches) == 1
 
 
+ROUGH = {"rough_exp": torch.exp, "rough_div": torch.div, "rough_reciprocal": torch.reciprocal}
+
+
+@pytest.mark.parametrize("name", ROUGH)
+def test_those_for_inductors_graphs_are_near_eagers(name, device, launches):
+    x = torch.cat([torch.randn(1018) * 20, torch.tensor([0, -0.0, torch.inf, -torch.inf, torch.nan, 1e38])]).to(device)
+    inputs, expressions = [x, x.roll(3)][: OPERATIONS[name].arity], Expressions()
+    loads = [expressions.load(place, info_of(signature(one))) for place, one in enumerate(inputs)]
+    value, tensor = expressions.apply(name, loads, "float32", (1024,)), info_of(signature(x))
+    (found,) = Call(Analysis(expressions.problem([(value, tensor)]), (Result(tensor),)), x.device)(inputs)
+    torch.testing.assert_close(found, ROUGH[name](*inputs), rtol=1e-5, atol=2e-38, equal_nan=True)
+    assert len(launches) == 1
+
+
 def test_the_cases_reach_every_operation_and_every_spelling(monkeypatch):
-    reached = set(ONLY_IN_THE_TABLE)
+    reached = {*ONLY_IN_THE_TABLE, *ROUGH}
 
     def noting(name, spelling):
         return lambda *args, **kwargs: (reached.add(f"aten.{name}"), spelling(*args, **kwargs))[1]

@@ -93,14 +93,22 @@ def test_results_that_share_only_a_broadcast_input(shape, kernel, device, flag, 
     assert launches.names == [f"tma_transpose_{kernel}"] and len(launches[0].problem.outputs) == 2
 
 
-def test_the_flag_declines_scattered_loads_and_schedule_takes_them(device, launches):
-    x = torch.randn(640, 512, device=device)
-    fd = define(lambda x: P(ops.reshape(ops.permute(x, [1, 0]), [640, 512])), x)
-    assert "two kernels are faster" in tt.explain(fd, [x]).reason
-    with pytest.raises(tt.Unsupported, match="two kernels are faster"):
+@pytest.mark.parametrize("shape", [(640, 512), (160, 128)], ids=str)
+def test_the_flag_declines_scattered_loads_and_schedule_takes_them(shape, device, launches):
+    x = torch.randn(shape, device=device)
+    fd = define(lambda x: P(ops.reshape(ops.permute(x, [1, 0]), list(shape))), x)
+    assert "stock nvFuser is faster" in tt.explain(fd, [x]).reason
+    with pytest.raises(tt.Unsupported, match="stock nvFuser is faster"):
         _prepare(fd, [x], None, (), ())
-    assert_identical(*tt.schedule(fd, [x])(x), T(x.T.reshape(640, 512)))
+    assert_identical(*tt.schedule(fd, [x])(x), T(x.T.reshape(shape)))
     assert_one_kernel_with_windows(launches)
+
+
+@pytest.mark.parametrize(("matrices", "is_declined"), [(200, True), (2000, False)])
+def test_it_declines_a_small_batch_of_tiny_padded_matrices(matrices, is_declined):
+    x = torch.empty(matrices, 7, 7, dtype=torch.float16)
+    found = tt.explain(define(lambda x: P(ops.pad(x, [1, 1, 1, 1]), [0, 2, 1]), x), [x])
+    assert ("too small to fill a block" in str(found.reason)) == is_declined
 
 
 def random_join(generator, device):

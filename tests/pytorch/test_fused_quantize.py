@@ -63,7 +63,7 @@ def test_other_results_come_from_the_same_kernel(block, device, launches):
 def test_parameters_change_no_value(device, launches):
     x, params = awkward((300, 264), torch.bfloat16, device), tt.TransposeParams(tile_order="output", resident_blocks=1)
     assert_same(tt.fuse(lambda x: tt.quantize(x, (1, 32)), params, strict=True)(x), reference(x, (1, 32)))
-    assert launches[0].kernel.grid_order[0] == 1 and launches[0].shared_bytes > 200_000
+    assert launches[0].problem.scalars[-1].value is True and launches[0].shared_bytes > 200_000
 
 
 @pytest.mark.gpu

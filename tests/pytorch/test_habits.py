@@ -151,8 +151,9 @@ def test_calls_that_start_alike_and_then_differ_share_no_state(device, launches)
     for doubles in (True, False, True):
         assert torch.equal(function(x, (1, 2), doubles), function.fn(x, (1, 2), doubles))
     assert len(launches) == 3
+    assert torch.equal(function(x, [1, 2], True), function.fn(x, [1, 2], True))
     with pytest.raises(tt.Unsupported, match="`getitem`"):
-        function(x, [1, 2], True)
+        function(x, (slice(None), [1, 2]), True)
 
 
 def test_a_list_that_changes_later_does_not_reach_the_trace(device, launches):

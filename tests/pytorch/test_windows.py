@@ -13,7 +13,9 @@ from torch.nn import functional as F
 
 import tma_transpose as tt
 from tma_transpose.perf.drawn_jobs import draw_job, job_of
+from tma_transpose.planner import make_plan
 from tma_transpose.planning.division import needs_fill
+from tma_transpose.runtime.binaries import has_spills
 
 RUNS = tt.TransposeParams(method="runs")
 GPU_JOBS = int(os.environ.get("TMA_TRANSPOSE_TEST_JOBS", "400"))
@@ -141,6 +143,33 @@ def test_quantize_loads_only_the_part_that_it_is_in(name, device, launches):
     assert_same(found, reference(before(*inputs), (1, 128)))
     assert torch.equal(kept, before(*inputs)) and launches.names == ["tma_transpose_quantize"]
     assert len(launches[0].kernel.parts) == parts
+
+
+@pytest.mark.parametrize("width", [128, 64], ids=["whole warps", "narrow warps"])
+def test_a_heavy_join_loads_its_rows_in_batches(width, device, launches):
+    def before(x, y, z):
+        return torch.cat([torch.cat([x * y + z, x - y * z], 1), torch.cat([x * z - y, x + y + z], 1)[:37]])
+
+    inputs = torch.randn(3, 141, width, device=device).bfloat16()
+    assert_same(
+        tt.fuse(lambda *xs: tt.quantize(before(*xs), (1, 128)), strict=True)(*inputs),
+        reference(before(*inputs), (1, 128)),
+    )
+    (plan,) = launches
+    assert plan.kernel.rows_at_once < 8 and plan.kernel.has_narrow_warps == (width == 64)
+
+
+def test_a_kernel_that_spills_is_never_chosen():
+    """The plan that the estimate allows spills, and so one with more registers is taken."""
+
+    def function(*xs):
+        return tt.quantize(sum(x.double().exp() * x for x in xs).bfloat16(), (1, 128))
+
+    inputs = [meta(1024, 1024, dtype=torch.bfloat16) for _ in range(2)]
+    first, found = plan_of(function, inputs), tt.explain(function, inputs)
+    assert has_spills(first) and not has_spills(found.plan) and len(found.kernels) == 1
+    with pytest.raises(tt.Unsupported, match="would spill registers"):
+        make_plan(plan_of(T, inputs[:1]).problem, first.gpu, spills=lambda _: True)
 
 
 @pytest.mark.parametrize(("parts", "kernels"), [(2, 1), (6, 2)])

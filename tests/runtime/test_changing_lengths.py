@@ -60,11 +60,11 @@ def test_every_length_up_to_four_thousand_takes_at_most_eight(name, seed, kernel
     [lambda x: T(torch.cat([x[:77] * 2, x])), lambda x: T(pad(x, (0, 0, 1, 1)))],
     ids=["join", "pad"],
 )
-def test_a_joined_or_padded_axis_takes_at_most_seven(function, kernels):
+def test_a_joined_or_padded_axis_takes_at_most_five(function, kernels):
     fused, whole = tt.fuse(function, strict=True), rows(4000, 4096)
     for length in random.Random(0).sample(range(78, 4001), 200):
         fused(whole[:length])
-    assert len(kernels) == 200 and len(set(kernels)) <= 7
+    assert len(kernels) == 200 and len(set(kernels)) <= 5
 
 
 def test_shapes_that_differ_in_several_axes_keep_their_own(kernels):

@@ -24,7 +24,7 @@ LEAST_WIDTH, LEAST_SHARE = 512, 1 / 8
 def convert(model: Model, recipe: str = "row", *, filter: Callable[[nn.Module, str], bool] | None = None) -> Model:
     """Turns each `nn.Linear` that can gain into a `tt.fp8.Linear`, in place. Its parameters and hooks stay.
 
-    Only layers for which `filter(module, name)` holds are taken. The "tma_transpose" logger says why each other is left.
+    It takes only layers for which `filter(module, name)` holds. The logger "tma_transpose" says why it leaves any.
 
     >>> model = tt.fp8.convert(torch.nn.Sequential(torch.nn.Linear(1024, 4096), torch.nn.Linear(4096, 10)))
     >>> [isinstance(layer, tt.fp8.Linear) for layer in model]

@@ -1,5 +1,7 @@
 """A layer's three products, as one op. It casts the weight itself, so that no compiler can save that cast."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -19,10 +21,10 @@ def product(
     bias: Tensor | None = None,
     ends: Tensor | None = None,
 ) -> Tensor:
-    """`result` is the "output", or the gradient of the "input" or of the "weight". For the first two, b is the weight."""
+    """`result` is the "output", or the gradient of the "input" or the "weight". For the first two, b is a weight."""
     own = torch.bfloat16 if recipe == "row" or ends is not None else dtype  # all that those GEMMs give in every version
     takes_bias = bias is not None and own == dtype != torch.float32 and recipe != "block"
-    run = _run if is_direct(*a, *b, bias, ends) and not a[0].is_meta else torch.ops.tma_transpose.fp8_product
+    run: Any = _run if is_direct(*a, *b, bias, ends) and not a[0].is_meta else torch.ops.tma_transpose.fp8_product
     found: Tensor = run(*a, *b, bias if takes_bias else None, ends, recipe, result, list(shape), own)
     # Compiled by torch 2.11, a Function gets a zero gradient if it ends in a `to` that does nothing, or in a write.
     found = found if own == dtype else found.to(dtype)

@@ -24,7 +24,7 @@ def reusing_weights(model: nn.Module, *experts: Tensor) -> Iterator[None]:
     ...         model(x).sum().backward()
     """
     weights = [(layer.weight, layer.recipe) for layer in model.modules() if isinstance(layer, Linear)]
-    keys = []
+    keys: list[object] = []
 
     def forget(*_: object) -> None:
         while keys:

@@ -34,7 +34,7 @@ class Routing(NamedTuple):
 
 
 def route(choices: Tensor, experts: int, multiple: int = 16) -> Routing:
-    """`choices` (tokens, k) has each token's experts, as `topk` gives them. Each expert's rows are padded to `multiple`.
+    """`choices` (tokens, k) has each token's experts, as `topk` gives them. It pads each expert's rows to `multiple`.
 
     >>> routing = tt.fp8.route(torch.tensor([[2], [0], [2]]), 3, multiple=2)
     >>> routing.tokens.tolist(), routing.offsets.tolist()

@@ -22,7 +22,7 @@ def refuse_if_two_kernels_are_cheaper(problem: Problem, gpu: Gpu) -> None:
 
 def refuse_if_stock_is_faster(problem: Problem, gpu: Gpu) -> None:
     """Stock nvFuser's pointwise kernel takes elements in any order, and fills its blocks whatever the shape."""
-    if _scattered(problem):
+    if 4 * sum(map(problem.bytes_of, _scattered(problem))) > problem.moved_bytes:
         raise Unsupported("a reshape across a transpose scatters its loads, so stock nvFuser is faster")
     *batch, rows, columns = along_output(problem).sizes
     is_tiny = prod(batch) > gpu.multiprocessors and problem.moved_bytes < MIN_MATRIX_BYTES * prod(batch)

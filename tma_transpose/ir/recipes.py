@@ -34,7 +34,7 @@ class Recipe:
     pad_to: int = 1
     swizzle: bool = False
     stage: Stage = "all"
-    # Zeros that follow each group of tokens in the transposed data. With 16, any groups can be widened to multiples of 16.
+    # Zeros that follow each group of tokens in the transposed data. Any group can then be widened to a multiple of it.
     gap: int = 0
 
     @property

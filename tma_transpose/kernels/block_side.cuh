@@ -190,8 +190,10 @@ template <class Layout> struct Side {
       int first = halfWarp() % 2 * (kSide / 2) + halfWarp() / 2, lane = halfLane();
       Index pitch = Layout::kIsApart ? group.end - group.start : data.strides[kSwizzled];
       char* to = inData(tile, first);
-      if constexpr (Layout::kIsApart)
-        to = data.data + (group.start * (data.sizes[kSwizzled] - 1) + firstAlong(tile) + (firstLine(tile) + first) * pitch);
+      if constexpr (Layout::kIsApart) {
+        Index along = firstAlong(tile) - group.start;
+        to = data.data + (group.start * data.sizes[kSwizzled] + (firstLine(tile) + first) * pitch + along);
+      }
       int head = Layout::kIsAligned ? 0 : min(int(-uintptr_t(to) % 8), length(tile));
       int along = head + lane * 8, tail = head + (length(tile) - head) / 8 * 8;
       int loose = lane < 8 ? lane : length(tile) - kSubs + lane;  // a byte of the head or of the tail

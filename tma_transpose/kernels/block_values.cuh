@@ -126,7 +126,8 @@ struct Values : HeldValues {
   // Brings the next batch's rows to the front.
   __device__ void rotate() {
     const HeldValues before = *this;
-    FOR_RANGE(row, 0, kSub) FOR_RANGE(i, 0, kRegisters) registers[row][i] = before.registers[(row + kRowsAtOnce) % kSub][i];
+    FOR_RANGE(row, 0, kSub) FOR_RANGE(i, 0, kRegisters)
+      registers[row][i] = before.registers[(row + kRowsAtOnce) % kSub][i];
   }
 
   __device__ void zeroOutside(const Tile& filled) {

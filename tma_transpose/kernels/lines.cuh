@@ -60,8 +60,9 @@ __device__ inline int lineMaximum(int own, char* words) {
 
 // `rows` includes the padding, which is zeros. The scales have more, which is ones.
 template <class... Operands>
-__device__ __forceinline__ void quantizeLines(const Index* sizes, Index rows, const Strided& data, const Strided& scales,
-                                              float floor, const Program& program, Operands... operands) {
+__device__ __forceinline__ void quantizeLines(const Index* sizes, Index rows, const Strided& data,
+                                              const Strided& scales, float floor, const Program& program,
+                                              Operands... operands) {
   alignas(1024) extern __shared__ char array[];
   Index padded[kRank];
   FOR_RANGE(axis, 0, kRank) padded[axis] = axis == kSwizzled ? rows : sizes[axis];

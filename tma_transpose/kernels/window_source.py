@@ -53,6 +53,7 @@ def window_struct(name: str, element: str, pattern: Pattern) -> Iterator[str]:
     yield from (f"    return {first} + Index({address});", "  }")
     if pattern.lookup:
         kind = f"Lookup<{DTYPES[pattern.lookup[0]].cuda}, {int(pattern.lookup[1])}>"
-        yield f"  __device__ {kind} lookup() const {{ return {{members[1], {', '.join(number() for _ in range(4))}}}; }}"
+        fields = ", ".join(["members[1]", *(number() for _ in range(4))])
+        yield f"  __device__ {kind} lookup() const {{ return {{{fields}}}; }}"
     table = f"Index all[] = {{{', '.join(steps[:rank])}}};"
     yield from (f"  __device__ Index step(int axis) const {{ {table} return all[axis]; }}", "};")

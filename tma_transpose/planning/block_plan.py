@@ -95,7 +95,7 @@ def _move(problem: Problem, operand: Operand, cuts_tiles: bool) -> Move:
     move = Move.of(problem, operand, axes, (1 if cuts_tiles else SUB, SUB), crossing)
     if operand.is_output:
         return replace(move, has_swizzled_axis=True, has_free_axis=True)
-    if (window := operand.window) and operand.role == "values":  # a scale is the same for all of a block
+    if (window := operand.window) and operand.role == "values" and not window.table:  # as a scale, over its block
         differs = [bool(window.address.factors[axis]) or n < SUB for axis, n in zip(axes, move.uncut, strict=True)]
         rows, columns = move.has_swizzled_axis and differs[0], move.has_free_axis and differs[1]
         return replace(move, has_swizzled_axis=rows, has_free_axis=columns)

@@ -31,7 +31,7 @@ class Pattern:
             return cls(_literals(Form(operand.strides)))
         derived = tuple((_literals(form), divisor == RAMP) for form, divisor in window.derived)
         bounds = tuple(_literals(form) for form, _ in window.bounds)
-        pattern = cls(_literals(window.address), derived, bounds, len(list(numbers_of(window))))
+        pattern = cls(_address_literals(window), derived, bounds, sum(1 for _ in numbers_of(window)))
         if (table := window.table) is None:
             return pattern
         members = ceil_power_of_two(len(table.members))
@@ -44,12 +44,20 @@ def _literals(form: Form) -> Literals:
     return tuple(int(factor) if -1 <= factor <= 1 else None for factor in form.factors)
 
 
+def _address_literals(window: Window) -> Literals:
+    """A part of length 1 has no stride along its join. As an argument, that 0 shares the kernel of longer parts."""
+    literals = _literals(window.address)
+    joined = {axis for form, _ in window.bounds for axis in range(window.rank) if form.factors[axis]}
+    is_read = any(literal != 0 for literal in literals)
+    return tuple(None if one == 0 and axis in joined and is_read else one for axis, one in enumerate(literals))
+
+
 def numbers_of(window: Window) -> Iterator[int]:
     """The arguments that its Pattern leaves open. A product and a shift give quotients, exact below 2^31."""
 
-    def of_form(form: Form) -> Iterator[int]:
+    def of_form(form: Form, literals: Literals = ()) -> Iterator[int]:
         yield form.start
-        yield from (factor for factor, literal in zip(form.factors, _literals(form), strict=True) if literal is None)
+        yield from (n for n, literal in zip(form.factors, literals or _literals(form), strict=True) if literal is None)
 
     for form, divisor in window.derived:
         yield from of_form(form)
@@ -58,7 +66,7 @@ def numbers_of(window: Window) -> Iterator[int]:
             yield from (divisor, ceil_div(2 ** (31 + bits), divisor), bits - 1)
     for form, size in window.bounds:
         yield from (*of_form(form), size)
-    yield from of_form(window.address)
+    yield from of_form(window.address, _address_literals(window))
     if table := window.table:
         spare = ceil_power_of_two(len(table.members)) - len(table.members)
         yield from (*of_form(table.outer), *table.starts, *table.starts[-1:] * spare)

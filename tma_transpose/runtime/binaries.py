@@ -46,7 +46,7 @@ def binary_of(kernel: Kernel, gpu: Gpu, renderer: Renderer = OWN_RENDERER) -> Bi
     return binary
 
 
-def spills(plan: Plan, renderer: Renderer = OWN_RENDERER) -> bool:
+def has_spills(plan: Plan, renderer: Renderer = OWN_RENDERER) -> bool:
     return any(binary_of(one.kernel, one.gpu, renderer).spills for one in plan.passes)
 
 

@@ -1,7 +1,6 @@
 """Runs an analysis on tensors: plans and compiles once, then allocates and launches on each call."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime import launch
 from tma_transpose.runtime.arguments import Geometry, Numbers
+from tma_transpose.runtime.binaries import has_spills
 from tma_transpose.runtime.torch_private import current_device, empty_strided_cuda
 
 # All that a call takes from a shape: each result's sizes and strides; each pass's geometry; and where a result
@@ -33,7 +33,9 @@ class Call:
         renderer: Renderer = OWN_RENDERER,
         compiled: Sequence[Plan] = (),
     ) -> None:
-        spills = partial(launch.Launcher.spills, renderer=renderer)
+        def spills(plan: Plan) -> bool:
+            return device.type == "cuda" and has_spills(plan, renderer)
+
         self.plan = make_plan(analysis.problem, launch.gpu_of(device), params, spills, compiled)
         self.arguments = analysis.arguments
         self.device, self._index = device, device.index if device.type == "cuda" else None

@@ -15,7 +15,7 @@ from tma_transpose.planning.gpu import Gpu, require_tma
 from tma_transpose.planning.plan import Plan
 from tma_transpose.runtime import driver
 from tma_transpose.runtime.arguments import Arguments, Geometry
-from tma_transpose.runtime.binaries import binary_of, spills
+from tma_transpose.runtime.binaries import binary_of
 from tma_transpose.runtime.torch_private import current_stream
 
 
@@ -49,8 +49,6 @@ def launcher_of(plan: Plan, device: torch.device, renderer: Renderer = OWN_RENDE
 
 
 class Launcher:
-    spills = staticmethod(spills)
-
     def __init__(self, plan: Plan, device: torch.device, renderer: Renderer = OWN_RENDERER) -> None:
         binary = binary_of(plan.kernel, plan.gpu, renderer)
         self.plan, self.name = plan, binary.name

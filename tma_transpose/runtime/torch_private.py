@@ -152,7 +152,7 @@ def is_transformed() -> bool:
 
 
 def add_joint_pass(apply: Callable[[torch.fx.Graph], int]) -> None:
-    """Inductor runs it on a graph of both passes, before it chooses what to save. The hooks in its config are users'."""
+    """Inductor runs it on a graph of both passes, before it chooses what to save. Its config's hooks are for users."""
     from torch._inductor.fx_passes.joint_graph import pass_patterns
 
     pass_patterns.append(SimpleNamespace(apply=apply))  # type: ignore[arg-type]

@@ -140,7 +140,7 @@ def fused_steps(steps: str, arguments: Sequence[Any]) -> Callable[..., list[Tens
         node.meta["example_value"] = value
         node.meta = noted(node)
     nodes = [node for node in interpreter.graph.nodes if node.op == "call_function"]
-    state = State(False, (), torch.get_default_dtype())
-    segment = Segment(Run(nodes, True, nodes[-1]), torch.nn.Module(), Planner(None, False, report, is_rough=True), state=state)
+    planner, state = Planner(None, False, report, is_rough=True), State(False, (), torch.get_default_dtype())
+    segment = Segment(Run(nodes, True, nodes[-1]), torch.nn.Module(), planner, state=state)
     places = [list(interpreter.graph.nodes).index(node) for node in segment.inputs]
     return lambda *given: list(segment.run(*(given[place] for place in places))[0])
