@@ -118,6 +118,28 @@ def test_the_gather_of_experts_joins_the_cast(device, launches):
     assert any(o.window and o.window.table and o.window.table.lookup for p in launches for o in p.problem.inputs)
 
 
+@pytest.mark.parametrize("is_an_input", [False, True])
+def test_a_later_write_into_the_input_does_not_reach_the_weights_gradient(is_an_input, device):
+    def function(x):
+        hidden = x if is_an_input else x.softmax(-1)
+        y = layer(hidden)
+        hidden += 5
+        return y * hidden
+
+    layer, x = tt.fp8.Linear(32, 32, device=device), torch.randn(20, 32, device=device)
+    ways = compiled(function, device), function
+    assert_near(*(torch.autograd.grad(way(x.clone()).sum(), layer.weight)[0] for way in ways))
+
+
+def test_bytes_that_are_viewed_as_fp8_join_after_that(device, launches):
+    def function(data):
+        return tt.quantize(data.view(torch.float8_e4m3fn).float() * 2, (1, 128))
+
+    data = torch.randint(120, (40, 136), dtype=torch.uint8, device=device)
+    assert_same(compiled(function, device)(data), function(data))
+    assert "mul" in work_of(launches)[0]
+
+
 def test_a_plain_quantize_takes_in_only_what_saves_a_pass(device, launches):
     def function(x, y, state):
         total = x + y

@@ -7,6 +7,7 @@ import torch
 from fp8_reference import assert_near, products, uneven
 
 import tma_transpose as tt
+from tma_transpose.pytorch import quantize
 
 
 @pytest.mark.parametrize("recipe", ["row", "tensor"])
@@ -23,15 +24,26 @@ import tma_transpose as tt
 )
 def test_any_groups_and_rows_past_the_last(recipe, rows, ends, width, device, launches):
     x, weight = uneven(rows, width, device=device), uneven(len(ends), 144, width, device=device)
+    gradient = uneven(rows, 144, device=device)
     with torch.no_grad():
         x[ends[0] : ends[-1]] *= 2**20  # which must not cost the first expert its precision
+        x[ends[-1] :] = gradient[ends[-1] :] = torch.nan
     y = tt.fp8.grouped_linear(x, weight, torch.tensor(ends, device=device), recipe=recipe)
-    of_x, of_weight = torch.autograd.grad(y, (x, weight), gradient := uneven(rows, 144, device=device))
+    of_x, of_weight = torch.autograd.grad(y, (x, weight), gradient)
     for expert, group in enumerate(slice(*pair) for pair in pairwise([0, *ends])):
         expected = products(x[group], weight[expert], gradient[group], recipe, is_grouped=True)
         for found, wanted in zip((y[group], of_x[group], of_weight[expert]), expected, strict=True):
             assert_near(found, wanted)
     assert not (y[ends[-1] :].any() or of_x[ends[-1] :].any()) and bool(launches) >= bool(rows)
+
+
+def test_pytorch_too_takes_rows_past_the_last_for_zeros_and_a_line_kernel_does(emulated, launches, monkeypatch):
+    x, weight, offsets = torch.randn(20, 32), torch.randn(2, 16, 32), torch.tensor([5, 16])
+    x[16:] = torch.nan
+    found = tt.fp8.grouped_linear(x, weight, offsets)
+    assert launches.names == ["tma_transpose_quantize_lines"] * 2 and not found[16:].any()
+    monkeypatch.setattr(quantize, "_planned", lambda *_: None)
+    assert torch.equal(tt.fp8.grouped_linear(x, weight, offsets), found) and len(launches) == 2
 
 
 @pytest.mark.parametrize(("tokens", "multiple"), [(37, 16), (37, 1), (1, 128), (0, 16)])

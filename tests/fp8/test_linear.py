@@ -8,6 +8,7 @@ import torch
 from fp8_reference import RECIPES, assert_near, products, uneven
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tma_transpose as tt
 from tma_transpose.fp8 import gemms
@@ -202,6 +203,14 @@ def test_a_missing_gemm_is_named_before_any_layer_changes(monkeypatch, request):
 def test_bad_input_names_its_cause(change, message):
     with pytest.raises(ValueError, match=message):
         tt.fp8.linear(**{"x": torch.ones(4, 16), "weight": torch.ones(32, 16)} | change)
+
+
+def test_a_flop_counter_and_a_symbolic_trace_see_it():
+    layer, x = tt.fp8.Linear(32, 48), torch.randn(64, 32, requires_grad=True)
+    with FlopCounterMode(display=False) as counter:
+        layer(x).sum().backward()
+    assert counter.get_total_flops() == 6 * 64 * 32 * 48
+    assert torch.equal(torch.fx.symbolic_trace(nn.Sequential(layer))(x), layer(x))
 
 
 def test_a_second_derivative_is_refused_and_never_zero():

@@ -84,7 +84,8 @@ def test_a_gap_of_zeros_follows_each_group(block, ends, device, launches, monkey
     x, offsets = awkward((300, 136), torch.bfloat16, device, True), torch.tensor(ends, dtype=torch.int32, device=device)
     recipe, new = Recipe(block, "float8_e4m3fn", pad_to=16, gap=16), Call.new_result
     monkeypatch.setattr(Call, "new_result", lambda *own: (y := new(*own), y.view(torch.uint8).fill_(0x7F))[0])
-    found, plain = quantize_by(x, recipe, 1e-12, offsets), reference(x, block, pad_to=16, offsets=offsets)
+    found, used = quantize_by(x, recipe, 1e-12, offsets), x.where(torch.arange(300).to(device)[:, None] < ends[-1], 0)
+    plain = reference(used, block, pad_to=16, offsets=offsets)
     groups = plain.data_t.tensor_split(ends[:-1], 1)
     spaced = torch.cat([part for group in groups for part in (group, torch.zeros(136, 16).to(FP8))], 1)
     assert_same(found, plain._replace(data_t=spaced))

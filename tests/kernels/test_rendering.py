@@ -11,8 +11,11 @@ import tma_transpose as tt
 from tma_transpose.ir.problem import Problem
 from tma_transpose.kernels import render
 from tma_transpose.perf.workloads import read_workloads
+from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100, KNOWN_GPUS
+from tma_transpose.runtime.binaries import has_spills
 from tma_transpose.runtime.nvrtc import compile_source
+from tma_transpose.targets import analyze_target
 
 LOAD = r"cp\.async\.bulk\.tensor\.\dd\.shared::cta\.global"
 STORE = r"cp\.async\.bulk\.tensor\.\dd\.global\.shared::cta"
@@ -37,7 +40,8 @@ def test_each_setting_has_its_tma_instructions(dtype, setting, gpu):
 @pytest.mark.parametrize("gpu", ["h100", "gb200"])
 @pytest.mark.parametrize("workload", read_workloads(), ids=lambda workload: workload.name)
 def test_workloads_compile_with_no_spills_and_an_aligned_arena(workload, gpu):
-    plan = plan_of(workload.operation.ours(workload.dims), workload.inputs("meta"), KNOWN_GPUS[gpu])
+    problem = analyze_target(workload.operation.ours(workload.dims), workload.inputs("meta"))[0].problem
+    plan = make_plan(problem, KNOWN_GPUS[gpu], spills=has_spills)
     assert not plan.kernel.buffers or ".extern .shared .align 1024" in compiled(plan)
 
 

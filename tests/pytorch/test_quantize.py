@@ -184,7 +184,7 @@ def test_offsets_that_would_cut_a_block_of_128_fail(way, request):
 def test_opcheck(block, device, launches):
     name = block if isinstance(block, str) else "{}x{}".format(*block)
     offsets = torch.tensor([40, 131], dtype=torch.int32, device=device) if name == "row" else None
-    fields = name, "float8_e4m3fn", "both", name == "1x32", 16, name == "1x32", "all", 0
+    fields = name, "float8_e4m3fn", "both", name == "1x32", 16, name == "1x32", "all"
     torch.library.opcheck(
         torch.ops.tma_transpose.quantize, (torch.randn(131, 136, device=device), 0.1, offsets, [], *fields)
     )

@@ -98,16 +98,16 @@ def reshaped_between(x):
 @pytest.mark.parametrize(
     ("function", "shape", "kernels"),
     [
-        (reshaped_between, (640, 512), 2),
+        (reshaped_between, (1280, 1024), 2),
         (reshaped_between, (160, 128), 1),
-        (reshaped_between, (1024, 512), 1),
-        (lambda x: x.T.reshape(x.shape) * 2, (640, 512), 1),
+        (reshaped_between, (2048, 1024), 1),
+        (lambda x: x.T.reshape(x.shape) * 2, (1280, 1024), 1),
         (lambda x: T(x[:, ::16].roll(3, 1)), (640, 4096), 1),
     ],
     ids=["scattered", "small", "comes to strides", "one transpose", "sparse"],
 )
 def test_scattered_loads_take_two_kernels(function, shape, kernels, device, launches):
-    x = torch.randn(shape, device=device)
+    x = torch.randn(shape, device=device).bfloat16()
     assert_identical(tt.fuse(function, strict=True)(x), function(x))
     assert len(launches) == len(tt.explain(function, [x]).kernels) == kernels
 

@@ -12,6 +12,7 @@ from support import FIRST_SEED, FP8, Guarded, T, assert_identical, forget_changi
 from torch.nn.functional import pad
 
 import tma_transpose as tt
+from tma_transpose.heuristics import changing
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100
 from tma_transpose.runtime import launch
@@ -81,8 +82,11 @@ def test_where_a_shared_kernel_would_be_slow_short_lengths_still_take_few(kernel
     assert kernels[-1].tile[-1] <= 8 and len(set(kernels)) < 25
 
 
-def test_a_shared_kernel_gives_the_right_values_for_every_alignment(device, launches):
+@pytest.mark.parametrize("reuses", [False, True])
+def test_a_shared_kernel_gives_the_right_values_for_every_alignment(reuses, device, launches, monkeypatch):
     """The first two have their own."""
+    if not reuses:
+        monkeypatch.setattr(changing, "REUSE_SECONDS", -1)
     for length in (2, 9, 3, 12, 40, 261, 262, 268, 264):
         x, guarded = (
             random_bits((length, 2048), torch.bfloat16, device),
@@ -91,7 +95,7 @@ def test_a_shared_kernel_gives_the_right_values_for_every_alignment(device, laun
         assert_identical(tt.transpose(x, out=guarded.tensor), T(x))
         guarded.assert_surroundings_untouched()
     small, large = {plan.kernel for plan in launches[2:5]}, {plan.kernel for plan in launches[5:]}
-    assert len(small) == len(large) == 1 and launches[-1].params.method == "runs"
+    assert len(small) == len(large) == 1 and (launches[-1].params.method == "runs") != reuses
 
 
 @pytest.mark.filterwarnings("ignore:Casting complex values", "ignore:ComplexHalf", "ignore:.*deprecated")

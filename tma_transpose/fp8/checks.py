@@ -13,8 +13,10 @@ def output_dtype(x: Tensor, weight: Tensor, recipe: str, rank: int) -> torch.dty
     check_recipe(recipe)
     for name, one in (("x", x), ("weight", weight)):
         require_tensor(one, name)
-        if one.dtype not in SOURCES or not is_dense(one):
-            raise ValueError(f"{name} is {one.dtype}, and must be a dense tensor of bfloat16, float16 or float32")
+        if not is_dense(one):
+            raise ValueError(f"{name} is sparse or nested. Pass a dense tensor, such as a jagged one's `values()`")
+        if one.dtype not in SOURCES:
+            raise ValueError(f"{name} is {one.dtype}, and must be bfloat16, float16 or float32")
     if weight.dim() != rank or not x.dim() or x.shape[-1] != weight.shape[-1] or x.device != weight.device:
         raise ValueError(
             f"x is {tuple(x.shape)} on {x.device}, and weight {tuple(weight.shape)} on {weight.device}. "

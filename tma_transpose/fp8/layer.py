@@ -3,7 +3,7 @@
 from math import prod
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from tma_transpose.fp8.casts import check_recipe
 from tma_transpose.fp8.checks import output_dtype
@@ -29,6 +29,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, recipe: str
         return y if bias is None else y + bias
     y = applied(x.reshape(prod(x.shape[:-1]), x.shape[-1]), weight, bias, None, recipe, dtype)
     return y.view(*x.shape[:-1], weight.shape[0])
+
+
+fx.wrap("linear")  # a symbolic trace takes it whole
 
 
 class Linear(nn.Linear):

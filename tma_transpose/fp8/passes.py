@@ -26,7 +26,8 @@ class _Passes(torch.autograd.Function):
         # A compiler is given x, which it can often compute again from tensors that it saves in any case.
         keeps_cast = trains_weight and not torch.compiler.is_compiling()
         x8 = cast(x, recipe, layouts_for(True, keeps_cast), E4M3, offsets)
-        kept = x if trains_weight and not keeps_cast else None
+        # Compiled, nothing would notice a later write into x itself. Inductor drops the copy.
+        kept = x.clone() if trains_weight and not keeps_cast else None
         ctx.save_for_backward(weight if x.requires_grad else None, offsets, kept, x8.data_t, x8.scale_t)
         ctx.recipe, ctx.dtypes, ctx.width = recipe, (x.dtype, weight.dtype), x.shape[1]
         ctx.needs = x.requires_grad, trains_weight, bias is not None and bias.requires_grad
@@ -54,12 +55,10 @@ def _by_weight(
 ) -> Tensor:
     scale, ends = a.scale, None
     if offsets is not None:
-        # The GEMM would leave rows past the last group unwritten. So that group takes them, with a scale of zero.
-        rows, last = torch.arange(a.data.shape[0], device=offsets.device), offsets.shape[0] - 1
-        if recipe == "tensor":
-            scale = scale[torch.searchsorted(offsets, rows, right=True).clamp(max=last), 0]
-        scale = torch.where(rows[:, None] < offsets[-1], scale, 0)
+        # The GEMM would leave rows past the last group unwritten. So that group takes them, which are zeros.
         ends = torch.cat([offsets[:-1], offsets.new_full((1,), a.data.shape[0])])
+        if recipe == "tensor":
+            scale = scale[torch.searchsorted(ends, torch.arange(a.data.shape[0], device=ends.device), right=True), 0]
     return product((a.data, scale), (weight, None), recipe, result, shape, dtype, bias, ends)
 
 

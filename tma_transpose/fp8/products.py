@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.flop_counter import register_flop_formula
 
 from tma_transpose.fp8.casts import RECIPES, cast_weight
 from tma_transpose.fp8.gemms import Scaled, gemm, grouped_gemm, require_gemm
@@ -66,3 +67,8 @@ def _run(
 
 _product_op = torch.library.custom_op("tma_transpose::fp8_product", _run, mutates_args=())
 _product_op.register_fake(lambda a, *rest: a.new_empty(rest[-2], dtype=rest[-1]))
+
+
+@register_flop_formula(torch.ops.tma_transpose.fp8_product)  # type: ignore[untyped-decorator]
+def _flops(a: torch.Size, *_: Any, out_shape: torch.Size) -> int:
+    return 2 * a[-1] * out_shape[-2] * out_shape[-1]

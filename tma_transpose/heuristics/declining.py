@@ -9,6 +9,8 @@ from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.planning.gpu import SECTOR_BYTES, Gpu
 from tma_transpose.planning.sides import along_output
 
+LAUNCH_BOUND_BYTES = 100_000  # with fewer, any kernel takes about the time of its launch
+
 
 def refuse_if_two_kernels_are_cheaper(problem: Problem, gpu: Gpu) -> None:
     """An SM takes in one sector a cycle. A second kernel would store the scattered operands, and load them in order."""
@@ -22,7 +24,7 @@ def refuse_if_two_kernels_are_cheaper(problem: Problem, gpu: Gpu) -> None:
 
 def refuse_if_stock_is_faster(problem: Problem, gpu: Gpu) -> None:
     """Stock nvFuser's pointwise kernel takes elements in any order, and fills its blocks whatever the shape."""
-    if 4 * sum(map(problem.bytes_of, _scattered(problem))) > problem.moved_bytes:
+    if 4 * sum(map(problem.bytes_of, _scattered(problem))) > problem.moved_bytes >= LAUNCH_BOUND_BYTES:
         raise Unsupported("a reshape across a transpose scatters its loads, so stock nvFuser is faster")
     *batch, rows, columns = along_output(problem).sizes
     is_tiny = prod(batch) > gpu.multiprocessors and problem.moved_bytes < MIN_MATRIX_BYTES * prod(batch)

@@ -35,6 +35,7 @@ class Recipe:
     swizzle: bool = False
     stage: Stage = "all"
     # Zeros that follow each group of tokens in the transposed data. Any group can then be widened to a multiple of it.
+    # Rows past the last group then count as zeros.
     gap: int = 0
 
     @property

@@ -15,10 +15,6 @@ template <class T> __device__ inline int inPlane(int plane, int line) {
 
 struct Group { Index number, start, end; };  // of rows
 
-__device__ inline Index offsetAt(const Strided& offsets, Index group) {
-  return loadGlobal<int>((int*)offsets.data + group * offsets.strides[0]);
-}
-
 using Bytes = unsigned[kSub][2];  // a sub-tile in fp8, by lines
 
 // One layout of the results. Its lines are the tile's rows, or its columns if it is crossing.
@@ -37,7 +33,7 @@ template <class Layout> struct Side {
   __device__ static bool hasLine() { return threadIdx.x / kSide == kCrossing; }
   __device__ static int ownLine() { return threadIdx.x % kSide; }
   // Rows past the last group have no scale where scales go by group.
-  __device__ static bool isUnscaled(bool isUngrouped) { return Layout::kSpansRows && isUngrouped; }
+  __device__ static bool isUnscaled(bool isUngrouped) { return (Layout::kSpansRows || kGap > 0) && isUngrouped; }
 
   __device__ int* maximum(const Tile& tile) const {
     return (int*)maxima.data + matrixAt(maxima, tile) + (kIsSquare ? 0 : firstLine(tile) + ownLine());

@@ -66,7 +66,10 @@ def line_source(kernel: LineKernel) -> Source:
         *_definitions(kernel, kernel.tile, {"Width": 1, "Lanes": kernel.lanes, "Steps": kernel.chunks}),
         (HEADERS / "lines.cuh").read_text(),
     ]
-    arguments = [f"tensor0.sizes, rows, tensor{kernel.data}, tensor{kernel.scales}, amaxFloor"]
+    used = (
+        "rows" if kernel.offsets is None else f"offsetAt(tensor{kernel.offsets}, tensor{kernel.offsets}.sizes[0] - 1)"
+    )
+    arguments = [f"tensor0.sizes, {used}, rows, tensor{kernel.data}, tensor{kernel.scales}, amaxFloor"]
     arguments += (program_argument(kernel.program), *starmap(move_argument, _moves_of(kernel).items()))
     return _source(kernel, LINES_NAME, "kThreads", [], definitions, [f"  quantizeLines({', '.join(arguments)});"])
 

@@ -8,6 +8,10 @@ __device__ inline Scale scaleOf(int amax, float floor) {
   return scaleOf<kLargest, kPowerOfTwo>(bitCast<float>(amax), floor);
 }
 
+__device__ inline Index offsetAt(const Strided& offsets, Index group) {
+  return loadGlobal<int>((int*)offsets.data + group * offsets.strides[0]);
+}
+
 // What is quantized, rounded to x's dtype. Halves stay in pairs, whose maxima take one instruction.
 struct HeldValues {
   static constexpr int kPerRegister = 4 / sizeof(Held), kRegisters = kSub / kPerRegister;

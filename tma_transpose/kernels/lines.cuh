@@ -58,9 +58,9 @@ __device__ inline int lineMaximum(int own, char* words) {
   return own;
 }
 
-// `rows` includes the padding, which is zeros. The scales have more, which is ones.
+// Rows from `used` on are zeros, as is the padding that `rows` includes. The scales have more padding, which is ones.
 template <class... Operands>
-__device__ __forceinline__ void quantizeLines(const Index* sizes, Index rows, const Strided& data,
+__device__ __forceinline__ void quantizeLines(const Index* sizes, Index used, Index rows, const Strided& data,
                                               const Strided& scales, float floor, const Program& program,
                                               Operands... operands) {
   alignas(1024) extern __shared__ char array[];
@@ -72,7 +72,7 @@ __device__ __forceinline__ void quantizeLines(const Index* sizes, Index rows, co
   HeldValues values = {};
   unsigned largest = 0;
   FOR_RANGE(step, 0, kSteps) {
-    values.computeRow(step, line.row() < sizes[kSwizzled], program, operands...);
+    values.computeRow(step, line.row() < min(used, sizes[kSwizzled]), program, operands...);
     (operands.store(line, step), ...);
     largest = HeldValues::larger(largest, values.largestInRow(step));
   }

@@ -86,7 +86,10 @@ def measure_training() -> pd.DataFrame:
             continue
         pairs = zip(found, exact.setdefault(case.layer, found), strict=True)
         error = max(float((ours.float() - wanted).norm() / wanted.float().norm()) for ours, wanted in pairs)
-        rows[case] = case._asdict() | {
+        rows[case] = {
+            "layer": case.layer,
+            "mode": case.mode,
+            "candidate": case.candidate,
             "error, %": 100 * error,
             "held after forward, MB": _held_bytes(steps[case]) / 1e6,
         }

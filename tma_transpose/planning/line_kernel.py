@@ -24,6 +24,7 @@ class LineKernel:
     moves: tuple[Move | None, ...]  # for each operand that the program loads or stores
     data: int  # operands
     scales: int
+    offsets: int | None  # where rows past the last count as zeros
     rank: int
     lanes: int
     chunks: int
@@ -48,4 +49,5 @@ class LineKernel:
     def describe_moves(self) -> list[str]:
         texts = {operand: move.describe_plainly() for operand, move in enumerate(self.moves) if move}
         texts |= {self.data: "fp8 data: 8-byte stores", self.scales: f"{self.recipe.block} scales"}
+        texts |= {} if self.offsets is None else {self.offsets: "offsets: each block reads the last"}
         return [texts.get(operand, "not needed: x is read once") for operand in range(len(self.moves))]

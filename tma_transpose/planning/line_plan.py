@@ -38,8 +38,9 @@ def plan_lines(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     problem, rank = with_padded_sizes(problem), len(problem.sizes)
     moves = tuple(_move(problem, o) if o.role in ("values", "mask") else None for o in problem.operands)
     data, scales = with_role(problem, "data")[0], with_role(problem, "scales")[0]
+    offsets = with_role(problem, "offsets")[0] if recipe.gap else None
     shape = rank, lanes, chunks, problem.needs_wide_indices
-    kernel = LineKernel(problem.program, replace(recipe, pad_to=1), moves, data, scales, *shape)
+    kernel = LineKernel(problem.program, replace(recipe, pad_to=1), moves, data, scales, offsets, *shape)
     padded = (scalar.value for scalar in problem.scalars[-2:])
     if (tiles := prod(problem.sizes[:-2]) * prod(map(ceil_div, padded, kernel.tile))) > MAX_GRID[0]:
         raise Unsupported(f"it takes {tiles} tiles, and a grid holds {MAX_GRID[0]}")

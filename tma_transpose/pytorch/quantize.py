@@ -147,7 +147,7 @@ def _quantize_op(
     pad_to: int,
     swizzle: bool,
     stage: str,
-    gap: int,
+    gap: int = 0,
 ) -> list[Tensor]:
     fields: Any = block, dtype, layouts, power_of_two, pad_to, swizzle, stage, gap
     check_tensors(x, recipe := Recipe(*fields), offsets)

@@ -17,6 +17,8 @@ def quantize_in_torch(
     """The tensors that `recipe.results` lists."""
     shape, groups, largest = x.shape, None if offsets is None else len(offsets), LARGEST[recipe.dtype]
     x = functional.pad(x.float(), (0, 0, 0, -shape[-2] % recipe.pad_to))
+    if recipe.gap and offsets is not None:
+        x = x.where(torch.arange(len(x), device=x.device)[:, None] < offsets[-1], 0)
     results = []
     for place, transposed in enumerate(recipe.measured_layouts if recipe.stage == "measure" else recipe.transposed):
         blocks = _Blocks(x, recipe, transposed, offsets)

@@ -33,6 +33,7 @@ are_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: 
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 is_zero = torch.Tensor._is_zerotensor  # autograd's zeros, at address 0
 assert_async = torch._assert_async  # on a GPU it waits for nothing
+to_copy = torch.ops.aten._to_copy.default
 scaled_grouped_mm = torch._scaled_grouped_mm
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 Context = contextlib.AbstractContextManager[Any]

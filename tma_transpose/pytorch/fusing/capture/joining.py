@@ -23,7 +23,7 @@ from tma_transpose.pytorch.fusing.recording.trees import leaves, mapped
 from tma_transpose.pytorch.fusing.segments import Segment
 from tma_transpose.pytorch.joined_casts import interpreted, text_of
 from tma_transpose.pytorch.portable import has_kernels, report
-from tma_transpose.runtime.torch_private import FakeTensorMode, is_mutating
+from tma_transpose.runtime.torch_private import FakeTensorMode, is_mutating, to_copy
 
 aten = torch.ops.aten
 VIEWS = "view", "_unsafe_view", "permute", "expand", "slice", "select", "squeeze", "unsqueeze", "alias"
@@ -81,7 +81,9 @@ def _reaches(graph: fx.Graph, casts: set[fx.Node]) -> dict[fx.Node, Reach]:
     reaches: dict[fx.Node, Reach] = {}
     for node in graph.nodes:
         size, name = _bytes_of(node), _name(node)
-        is_stored = name in STORED or not name or not only_cast.issuperset(node.users) or name.startswith("tma_")
+        is_stored = (
+            name in STORED or name in ("", "view") or not only_cast.issuperset(node.users) or name.startswith("tma_")
+        )
         reaches[node] = Reach(frozenset(), {node: size * (1 if is_stored else STORING)})
         if node not in joinable:
             continue
@@ -114,6 +116,8 @@ def _can_join(node: fx.Node) -> bool:
         return False
     if not all(isinstance(value, Tensor | torch.SymInt) for value in values) or any(leaves(complex, node.args)):
         return False
+    if node.target is aten.view.dtype:  # which needs its tensor in memory, and laid out as it is here
+        return False
     if None in hint(tuple(value.numel() if isinstance(value, Tensor) else value for value in values)):
         return False  # a size that depends on a tensor's values
     return name != "index" or index_of_rows(name, *mapped(fx.Node, lambda one: one.meta["val"], node.args)) is not None
@@ -128,7 +132,7 @@ def _bytes_of(node: fx.Node) -> int:
 def _call_of(node: fx.Node) -> tuple[fx.Node, Any, Any, Any]:
     """Inductor may lay an input out in any way, which no view would survive."""
     if _name(node) == "prims::convert_element_type":
-        return node, aten._to_copy.default, node.args[:1], {"dtype": node.meta["val"].dtype}
+        return node, to_copy, node.args[:1], {"dtype": node.meta["val"].dtype}
     return node, aten.reshape.default if _name(node).endswith("view") else node.target, node.args, node.kwargs
 
 
