@@ -8,8 +8,8 @@ from support import HAS_NVFUSER, ROOT, run_python
 PACKAGE = ROOT / "tma_transpose"
 # A module imports only from its own part, and from the layers before its own.
 LAYERS = [
-    *("errors cache_folder moved", "ir", "planning", "validators", "heuristics", "planner", "kernels", "runtime"),
-    *("pytorch nvfuser", "fp8 targets", "explanation", "perf", "command", "__main__ __init__"),
+    *("errors cache_folder", "ir", "planning", "validators", "heuristics", "planner", "kernels", "runtime"),
+    *("pytorch nvfuser", "fp8 targets", "explanation", "perf", "tuning command", "__main__ __init__"),
 ]
 HEIGHTS = {part: height for height, layer in enumerate(LAYERS) for part in layer.split()}
 

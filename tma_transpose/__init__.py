@@ -5,25 +5,23 @@ The examples in the docstrings follow `import torch, tma_transpose as tt`.
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING, Any
 
 from tma_transpose import heuristics, validators
 from tma_transpose.errors import FaultWarning, InvalidParams, KernelFault, SetupError, Unsupported, ValidationError
-from tma_transpose.moved import MovedModules
 from tma_transpose.planning.params import TransposeParams
 
 if TYPE_CHECKING:
     from tma_transpose import fp8
     from tma_transpose.explanation import explain
     from tma_transpose.nvfuser.api import axis_graph, enabled, install, schedule, uninstall
-    from tma_transpose.perf.tune import tune
     from tma_transpose.pytorch.ahead import compile_ahead
     from tma_transpose.pytorch.cast import cast_transpose
     from tma_transpose.pytorch.dequantize import dequantize
     from tma_transpose.pytorch.fuse import fuse
     from tma_transpose.pytorch.permute import contiguous, permute, transpose
     from tma_transpose.pytorch.quantize import Quantized, quantize
+    from tma_transpose.tuning import tune
 
 __all__ = [
     "FaultWarning",
@@ -60,12 +58,11 @@ _HOMES = {
     "dequantize": "pytorch.dequantize",
     "explain": "explanation",
     "fuse": "pytorch.fuse",
-    "tune": "perf.tune",
+    "tune": "tuning",
     **dict.fromkeys(("install", "uninstall", "enabled", "schedule", "axis_graph"), "nvfuser.api"),
     **dict.fromkeys(("permute", "transpose", "contiguous"), "pytorch.permute"),
     **dict.fromkeys(("quantize", "Quantized"), "pytorch.quantize"),
 }
-sys.meta_path.append(MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -18,6 +18,7 @@ from tma_transpose.perf.operations import Operation
 from tma_transpose.perf.sweep_command import sweep
 from tma_transpose.perf.tables import own_version
 from tma_transpose.perf.workloads import parse_workload
+from tma_transpose.runtime import nvrtc
 
 app = typer.Typer(no_args_is_help=True, add_completion=False)
 
@@ -44,6 +45,7 @@ def demo() -> None:
         typer.echo("relu(x + y).T.contiguous(), on two bfloat16 tensors of 8192 x 8192\n")
         operation = workload.operation
         typer.echo(f"{_explained(operation.function(workload.dims), inputs)}\n")
+        nvrtc.library()  # without which `explain` compiles nothing
         typer.echo("The validators passed it, and NVRTC compiled it.")
         options.say_if_left_out("the flag and stock nvFuser")
         if why_no_nvfuser() is None:

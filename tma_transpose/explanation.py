@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tma_transpose.errors import InputMismatch, InvalidParams, Unsupported
+from tma_transpose.errors import InputMismatch, InvalidParams, SetupError, Unsupported
 from tma_transpose.heuristics.candidates import by_price, plans_of
 from tma_transpose.ir.problem import Problem
 from tma_transpose.kernels import OWN_RENDERER
@@ -18,7 +18,7 @@ from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100, Gpu, gpu_named
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan, arena_bytes
-from tma_transpose.runtime import launch
+from tma_transpose.runtime import launch, nvrtc
 from tma_transpose.runtime.binaries import binary_of, has_spills
 from tma_transpose.targets import renderer_of, survey
 from tma_transpose.validators import bank_conflict_ways, bank_map
@@ -38,6 +38,7 @@ class Explanation:
     shared_memory_waste_bytes: int | None = None  # the padding in nvFuser's own layout, which the plan's replaces
     waste_costs_a_block: bool | None = None
     registers: int | None = None
+    local_memory_bytes: int | None = None  # of each thread: spills, and arrays that did not stay in registers
     resident_blocks: int | None = None
     occupancy: float | None = None
     source: str | None = field(default=None, repr=False)
@@ -80,7 +81,10 @@ class Explanation:
             ("launch", f"{' x '.join(map(str, plan.grid))} blocks of {plan.kernel.threads} threads"),
             ("shared memory", shared),
             ("bank conflicts", f"{self.bank_conflict_ways}-way" if self.bank_conflict_ways != 1 else "none"),
-            ("occupancy", f"{self.resident_blocks} blocks per SM, {self.occupancy:.0%}, {self.registers} registers"),
+            ("occupancy", f"{self.resident_blocks} blocks per SM, {self.occupancy:.0%}, {self.registers} registers")
+            if self.registers
+            else ("occupancy", "not known, since this torch has no NVRTC"),
+            *[("local memory", f"{self.local_memory_bytes} bytes for each thread")] * bool(self.local_memory_bytes),
             *((f"kernel {n} of {len(kernels)}", _in_short(one)) for n, one in enumerate(kernels, 1)),
             *(("left to PyTorch", cause) for cause in self.left_to_pytorch),
         ]
@@ -122,7 +126,8 @@ def explain(
     @cache
     def explained(problem: Problem) -> Explanation:
         renderer = renderer_of(fd_or_fn)
-        return explain_plan(make_plan(problem, card, given, partial(has_spills, renderer=renderer)), renderer)
+        spills = partial(has_spills, renderer=renderer) if _can_compile() else lambda _: False
+        return explain_plan(make_plan(problem, card, given, spills), renderer)
 
     try:
         card = choose_gpu(gpu, inputs)
@@ -144,25 +149,39 @@ def choose_gpu(name: str | None, inputs: Sequence[Any]) -> Gpu:
 
 
 def explain_plan(plan: Plan, renderer: Renderer = OWN_RENDERER) -> Explanation:
-    registers, source = binary_of(plan.kernel, plan.gpu, renderer).registers, renderer.render(plan.kernel, plan.gpu)
-    needed = arena_bytes(plan.kernel.buffers)
-
-    def blocks(shared_bytes: int) -> int:
-        return plan.gpu.resident_blocks(plan.kernel.threads, max(shared_bytes, plan.shared_bytes), registers)
-
-    return Explanation(
+    source, needed = renderer.render(plan.kernel, plan.gpu), arena_bytes(plan.kernel.buffers)
+    found = Explanation(
         plan=plan,
         params=plan.params,
         bank_conflict_ways=bank_conflict_ways(plan),
         shared_memory_bytes=needed,
         shared_memory_waste_bytes=source.nvfuser_padding,
-        waste_costs_a_block=blocks(needed + source.nvfuser_padding) < blocks(needed),
-        registers=registers,
-        resident_blocks=blocks(needed),
-        occupancy=blocks(needed) * plan.kernel.threads / plan.gpu.threads_per_sm,
-        source=source.kernel,
+        source=source.standalone,
         kernel_name=source.name,
     )
+    if not _can_compile():
+        return found
+    binary = binary_of(plan.kernel, plan.gpu, renderer)
+
+    def blocks(shared_bytes: int) -> int:
+        return plan.gpu.resident_blocks(plan.kernel.threads, max(shared_bytes, plan.shared_bytes), binary.registers)
+
+    return replace(
+        found,
+        waste_costs_a_block=blocks(needed + source.nvfuser_padding) < blocks(needed),
+        registers=binary.registers,
+        local_memory_bytes=binary.local_bytes,
+        resident_blocks=blocks(needed),
+        occupancy=blocks(needed) * plan.kernel.threads / plan.gpu.threads_per_sm,
+    )
+
+
+def _can_compile() -> bool:
+    try:
+        nvrtc.library()
+    except SetupError:
+        return False
+    return True
 
 
 def _cheapest(problem: Problem, gpu: Gpu) -> tuple[tuple[TransposeParams, float], ...]:

@@ -13,6 +13,7 @@ from tma_transpose.kernels import render
 from tma_transpose.perf.workloads import read_workloads
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100, KNOWN_GPUS
+from tma_transpose.runtime import nvrtc
 from tma_transpose.runtime.binaries import has_spills
 from tma_transpose.runtime.nvrtc import compile_source
 from tma_transpose.targets import analyze_target
@@ -85,10 +86,31 @@ def test_a_card_that_reports_no_memory_clock_gets_a_plan(shape):
     assert plan_of(T, [meta(*shape)], replace(H100, bytes_per_second=0)).params == plan_of(T, [meta(*shape)]).params
 
 
-@pytest.mark.parametrize(("capability", "target", "is_ptx"), [((10, 9), "sm_10", False), ((99, 0), "sm_12", True)])
+@pytest.mark.parametrize(("capability", "target", "is_ptx"), [((10, 9), "sm_100", False), ((99, 0), "sm_120", True)])
 def test_a_card_that_nvrtc_does_not_know_gets_its_familys_code_or_ptx(capability, target, is_ptx):
     found = compile_source(render(plan_of(*summed(2, 1)).kernel, H100).text, capability)
-    assert re.search(rf"\.target {target}\d\n", found.ptx) and found.cubin.startswith(b"\x7fELF") != is_ptx
+    assert re.search(rf"\.target {target}\n", found.ptx) and found.cubin.startswith(b"\x7fELF") != is_ptx
+
+
+def test_a_b300_gets_no_other_chips_code_from_an_older_nvrtc(monkeypatch):
+    monkeypatch.setattr(nvrtc, "known_capabilities", lambda: [(9, 0), (10, 0), (10, 1), (12, 0)])
+    assert ".target sm_100\n" in compile_source(render(plan_of(*summed(2, 1)).kernel, H100).text, (10, 3)).ptx
+
+
+@pytest.mark.parametrize(
+    "function",
+    [T, lambda x: T(x[1:, 1:].roll(3, 0)), lambda x: tt.quantize(x, (1, 128))],
+    ids=["tiles", "runs", "blocks"],
+)
+def test_the_explained_source_compiles_by_itself(function, monkeypatch, tmp_path):
+    source = tt.explain(function, [meta(2048, 2048)]).source
+    monkeypatch.setattr(nvrtc, "HEADERS", tmp_path)
+    assert "cp.async.bulk.tensor" in source and compile_source(source, (9, 0)).cubin.startswith(b"\x7fELF")
+
+
+def test_explain_shows_local_memory():
+    found = tt.explain(lambda x: T(x.sin()), [meta(512, 512, dtype=torch.float64)])
+    assert found.local_memory_bytes and f"local memory    {found.local_memory_bytes} bytes" in str(found)
 
 
 @pytest.mark.parametrize("setting", SETTINGS)

@@ -51,6 +51,7 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(text, tmp_path):
         (CLEAN.replace("64 32", "64,32").encode(), "line 2 has 5 cells for 4 columns"),
         (CLEAN.replace("float16", "half precision").encode(), "line 2: dtype 'half precision'"),
         (CLEAN.splitlines()[0].encode(), "no workloads"),
+        (CLEAN.replace("64 32", "99999999999 99999999999").encode(), "line 2: .* elements, and the limit"),
         (b"", "no line that names the columns dtype, shape, dims"),
     ],
 )

@@ -70,6 +70,8 @@ def test_a_machine_with_no_nvrtc_gets_one_warning(emulated, launches, monkeypatc
         for x in (torch.randn(16, 32), torch.randn(48, 32)):
             assert all(torch.equal(call(x), x.T) for call in CALLS.values())
     assert len(caught) == 1 and not launches
+    found = tt.explain(T, [meta(512, 512)])
+    assert found.params.method == "tma" and found.registers is None and "no NVRTC" in str(found)
 
 
 @pytest.mark.gpu

@@ -181,6 +181,21 @@ def test_offsets_that_would_cut_a_block_of_128_fail(way, request):
 
 
 @each_block
+def test_vmap_gives_the_batched_result(block, device, launches):
+    x = awkward((3, 131, 136), torch.bfloat16, device)
+    found = torch.vmap(lambda x: tt.quantize(x, block), 1)(x.transpose(0, 1))
+    assert_same(tt.Quantized(*found), reference(x, block))
+    assert launches.names == passes(block)
+
+
+def test_vmap_takes_offsets_for_each_matrix(device):
+    x, ends = awkward((2, 131, 136), torch.bfloat16, device), torch.tensor([[5, 131], [70, 99]]).int().to(device)
+    found = torch.vmap(lambda x, ends: tt.quantize(x, "row", offsets=ends))(x, ends)
+    for place in range(2):
+        assert_same(tt.Quantized(*(part[place] for part in found)), reference(x[place], "row", offsets=ends[place]))
+
+
+@each_block
 def test_opcheck(block, device, launches):
     name = block if isinstance(block, str) else "{}x{}".format(*block)
     offsets = torch.tensor([40, 131], dtype=torch.int32, device=device) if name == "row" else None

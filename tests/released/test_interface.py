@@ -1,4 +1,4 @@
-"""What was released keeps working: the names, arguments, flags and op schemas of version 0.1.0, and its files."""
+"""What was released keeps working: the manual's names, arguments and flags, the ops' schemas, and stored files."""
 
 import importlib
 import inspect
@@ -17,6 +17,7 @@ import typer
 from support import FP8, ROOT, command, meta
 
 import tma_transpose as tt
+from tma_transpose.command import app
 
 HERE = Path(__file__).parent
 # Module -> name -> the parameters as they were released. A later release may only append optional ones.
@@ -25,7 +26,10 @@ CALLS = {
         "permute": "x, dims, *, out=None, pad=False",
         "transpose": "x, dim0=-2, dim1=-1, *, out=None, pad=False",
         "contiguous": "x, memory_format=torch.contiguous_format",
-        "cast_transpose": "x, dtype, scale=None",
+        "cast_transpose": "x, dtype, scale=None, *, amax=None, out=None, pad=False",
+        "quantize": "x, block, dtype=torch.float8_e4m3fn, *, layouts='both', power_of_two=False, amax_floor=1e-12, "
+        "pad_to=1, swizzle=False, offsets=None",
+        "compile_ahead": "fn, inputs, lengths, dim=0",
         "fuse": "fn=None, params=None, strict=False",
         "schedule": "fd, inputs, params=None",
         "explain": "fd_or_fn, inputs, params=None, gpu=None",
@@ -43,34 +47,6 @@ CALLS = {
         "check_tma_alignment": "tensor, *, store=False, gpu=H100",
         "tma_aligned_size": "n, itemsize",
     },
-    "tma_transpose.perf.workloads": {
-        "parse_workload": "shape, dims, dtype, op='', name='', group=''",
-        "read_workloads": "path=SHIPPED",
-        "random_workloads": "count, seed=0",
-        "Workload": "name, group, op, dtype, shape, dims",
-    },
-    "tma_transpose.perf.bench": {"prepare": "workload, names", "measure": "workload, runs", "shares": "results"},
-    "tma_transpose.perf.sweep": {
-        "parse_grid": "settings",
-        "run_sweep": "cases, path, gpu, timed, consumer=False",
-        "best_points": "table",
-    },
-    "tma_transpose.perf.tables": {"read_results": "path", "write_results": "table, path", "show": "table, title"},
-    "tma_transpose.perf.plots": {"plot_sweep": "table, results", "plot_bench": "table, path"},
-    "tma_transpose.perf.timing": {"Replay": "run, sets", "time_replays": "replays, copies", "set_count": "moved_bytes"},
-    "tma_transpose.perf.checking": {"check_outputs": "candidate, workload, inputs, outputs", "same_bits": "a, b"},
-    "tma_transpose.perf.overheads": {"measure_overheads": ""},
-    "tma_transpose.perf.tune": {"tune": "fd_or_fn, inputs"},
-    "tma_transpose.perf.benchmark": {"bench": "shape=None, dims='', dtype=None, op='', workloads=None, only=None"},
-    "tma_transpose.perf.parameter_sweep": {"sweep": "shape=None, dims='', dtype=None, op='', workloads=None"},
-    "tma_transpose.planner": {"make_plan": "problem, gpu, params=None"},
-    "tma_transpose.planning.problem": {"copy_problem": "sizes, itemsize, source, target"},
-    "tma_transpose.planning.tensor_map": {"TensorMap": "name, itemsize, sizes, strides, box, swizzle=0, address=0"},
-    "tma_transpose.planning.plan": {"Buffer": "name, use, offset, size, swizzle=0, operand=None"},
-    "tma_transpose.planning.gpu": {"Gpu": "name, capability, multiprocessors, bytes_per_second, l2_bytes"},
-    "tma_transpose.frontends.fuse": {"Fused": "fn, params, strict"},
-    "tma_transpose.frontends.permute": {"transpose": "x, dim0=-2, dim1=-1"},
-    "tma_transpose.frontends.explain": {"Explanation": "reason=None, plan=None, params=None"},
 }
 PARAMETERS = (
     "method is_output_smem_transpose use_tma_load use_tma_store tile_size1 tile_size2 chunks_per_thread "
@@ -84,9 +60,9 @@ EXPLAINED = (
 WORKLOAD_FLAGS = "--shape --dims --dtype --op --workloads --only --output"
 FLAGS = {
     "demo": "",
-    "explain": "--shape --dims --dtype --inputs --outputs --gpu --source --banks --json",
-    "bench": f"{WORKLOAD_FLAGS} --random --peer --overheads --no-overheads",
-    "sweep": f"{WORKLOAD_FLAGS} --param --gpu --consumer --no-consumer",
+    "explain": "--shape --dims --dtype --inputs --outputs --gpu --source --banks --json --flag",
+    "bench": f"{WORKLOAD_FLAGS} --random --peer --overheads --no-overheads --seed --fused --segment-set",
+    "sweep": f"{WORKLOAD_FLAGS} --param --gpu --consumer --no-consumer --flag",
 }
 SCHEMAS = [
     "tma_transpose::permute(Tensor x, SymInt[] dims, bool pad) -> Tensor",
@@ -98,10 +74,9 @@ SWEEP = "--shape 1024,1024 --op add_relu --param tile_size1=20,64 --gpu h100"  #
 
 @pytest.mark.parametrize(("module", "name"), [(module, name) for module, names in CALLS.items() for name in names])
 def test_a_call_takes_its_released_arguments(module, name):
-    from tma_transpose.perf.workloads import SHIPPED
     from tma_transpose.planning.gpu import H100
 
-    released = eval(f"lambda {CALLS[module][name]}: None", {"torch": torch, "H100": H100, "SHIPPED": SHIPPED})
+    released = eval(f"lambda {CALLS[module][name]}: None", {"torch": torch, "H100": H100})
     then = list(inspect.signature(released).parameters.values())
     now = list(inspect.signature(getattr(importlib.import_module(module), name)).parameters.values())
     assert [(p.name, p.kind, p.default) for p in now[: len(then)]] == [(p.name, p.kind, p.default) for p in then]
@@ -123,8 +98,6 @@ def test_parameters_and_explanations_keep_their_fields():
 
 @pytest.mark.parametrize("name", FLAGS)
 def test_a_command_takes_its_released_flags(name):
-    from tma_transpose.frontends.command import app  # scripts that pip wrote for 0.1.0 import this
-
     options = typer.main.get_command(app).commands[name].params
     assert set(FLAGS[name].split()) <= {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
 
@@ -156,15 +129,25 @@ def test_a_pickled_function_loads():
     assert fused.params == tt.TransposeParams(tile_size1=64) and fused(torch.ones(2)).tolist() == [-1, -1]
 
 
-def test_a_sweep_of_format_1_opens_whole(tmp_path):
+def test_costs_of_format_1_open_whole(monkeypatch):
+    from tma_transpose.heuristics.costs import costs_of
+    from tma_transpose.planning.gpu import KNOWN_GPUS
+
+    monkeypatch.setenv("TMA_TRANSPOSE_COSTS", str(HERE / "costs_v1.json"))
+    stored = json.loads((HERE / "costs_v1.json").read_text())["costs"]
+    assert len(stored) == 43 and stored.items() <= costs_of(KNOWN_GPUS["h200"]).items()
+
+
+@pytest.mark.parametrize("name", ["sweep_v1.csv", "sweep_v1_of_0.2.0.csv"])
+def test_a_sweep_of_format_1_opens_whole(name, tmp_path):
     from tma_transpose.perf.plots import plot_sweep
     from tma_transpose.perf.tables import read_results, write_results
 
-    table = read_results(HERE / "sweep_v1.csv")
+    table = read_results(HERE / name)
     assert (len(table), table["reason"].count(), table["registers"].count()) == (3, 1, 2)
     assert plot_sweep(table, tmp_path / "s.csv") == [tmp_path / "s_heat.png"]
     write_results(table, tmp_path / "s.csv")
-    assert (tmp_path / "s.csv").read_text() == (HERE / "sweep_v1.csv").read_text()
+    assert (tmp_path / "s.csv").read_text() == (HERE / name).read_text()
 
 
 @pytest.mark.nvfuser

@@ -6,7 +6,7 @@
 typedef struct { uint64_t address, sizes[5], pitches[4]; } Map;
 typedef struct { unsigned grid[3], block[3], shared_bytes; uint64_t stream; } Config;
 
-uint64_t current, number, launched_in, launched_function, launched_on, loads;
+uint64_t current, number, launched_in, launched_function, launched_on, loads, refusal;
 unsigned grid[3];
 Map first_map;
 static uint64_t pushed_over;
@@ -18,7 +18,7 @@ int cuCtxGetDevice(int* handle) { *handle = current % 16; return current ? 0 : 2
 int cuCtxGetId(uint64_t context, uint64_t* id) { *id = current < 32 ? current : number; return context || !current; }
 int cuCtxPushCurrent_v2(uint64_t context) { pushed_over = current; current = context; return 0; }
 int cuCtxPopCurrent_v2(uint64_t* context) { *context = current; current = pushed_over; return 0; }
-int cuModuleLoadData(uint64_t* module, const char* image) { ++loads; return cuCtxGetId(0, module); }
+int cuModuleLoadData(uint64_t* module, const char* image) { ++loads; return refusal ? refusal : cuCtxGetId(0, module); }
 int cuModuleGetFunction(uint64_t* function, uint64_t module, const char* name) { *function = module; return 0; }
 int cuFuncSetAttribute(uint64_t function, int attribute, int value) { return 0; }
 int cuGetErrorName(int status, const char** name) { *name = "A_STATUS"; return 0; }

@@ -52,6 +52,13 @@ def test_each_launch_has_its_own_shapes_grid_and_tensor_map(library, launcher):
         assert tuple((ctypes.c_uint * 3).in_dll(library, "grid")) == plans[which].grid
 
 
+@pytest.mark.parametrize(("status", "error"), [(223, tt.SetupError), (300, tt.SetupError), (2, CudaError)])
+def test_a_module_that_the_driver_cannot_use_is_told_from_other_errors(status, error, library):
+    variable(library, "refusal").value = status
+    with pytest.raises(error, match="cuModuleLoadData"):
+        launch.Launcher(plan_of(T, [meta(160, 320)]), torch.device("cuda", 0))
+
+
 def test_a_launch_that_fails_half_way_spoils_no_later_one(library, launcher):
     launcher([4096, 2**30])
     with pytest.raises(CudaError, match="cuTensorMapEncodeTiled"):

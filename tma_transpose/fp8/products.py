@@ -69,6 +69,6 @@ _product_op = torch.library.custom_op("tma_transpose::fp8_product", _run, mutate
 _product_op.register_fake(lambda a, *rest: a.new_empty(rest[-2], dtype=rest[-1]))
 
 
-@register_flop_formula(torch.ops.tma_transpose.fp8_product)  # type: ignore[untyped-decorator]
+@register_flop_formula(torch.ops.tma_transpose.fp8_product)
 def _flops(a: torch.Size, *_: Any, out_shape: torch.Size) -> int:
     return 2 * a[-1] * out_shape[-2] * out_shape[-1]

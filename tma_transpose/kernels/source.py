@@ -30,6 +30,21 @@ class Source:
     def text(self) -> str:
         return self.prelude + self.kernel + self.epilogue
 
+    @property
+    def standalone(self) -> str:
+        """With each of our headers in the place where it is first included."""
+        headers = {f"#include <{path.name}>": path for path in HEADERS.glob("*.cuh")}
+        unread = headers.copy()
+
+        def lines(text: str) -> Iterator[str]:
+            for line in text.splitlines(keepends=True):
+                if (directive := line.strip()) in unread:
+                    yield from lines(unread.pop(directive).read_text())
+                elif directive not in (*headers, "#pragma once"):
+                    yield line
+
+        return "".join(lines(self.text))
+
 
 @dataclass(frozen=True)
 class Renderer:

@@ -11,7 +11,7 @@ from torch import Tensor
 import tma_transpose as tt
 from tma_transpose.ir.recipes import Recipe
 from tma_transpose.perf.quantize_peers import FP8
-from tma_transpose.pytorch.permute import REMEMBERED_SHAPES
+from tma_transpose.pytorch.portable import REMEMBERED_SHAPES
 from tma_transpose.pytorch.quantize_in_torch import quantize_in_torch
 
 COLUMNS = 768

@@ -19,6 +19,7 @@ from tma_transpose.perf.window_jobs import WINDOW_JOBS
 
 SHIPPED = Path(__file__).with_name("workloads.csv")
 REQUIRED_COLUMNS = ("dtype", "shape", "dims")
+MOST_ELEMENTS = 2**48  # far above any memory, and far below where a size in bytes overflows
 SEPARATORS = ",;\t|"
 SHORT_DTYPES = {
     "bf16": "bfloat16",
@@ -62,6 +63,8 @@ def parse_workload(shape: str, dims: str, dtype: str, op: str = "", name: str = 
     dtype = SHORT_DTYPES.get(dtype, dtype)
     if not sizes or min(sizes) < 1:
         raise ValueError(f"shape {shape!r} needs one or more sizes, each at least 1")
+    if prod(sizes) > MOST_ELEMENTS:
+        raise ValueError(f"shape {shape!r} has {prod(sizes)} elements, and the limit is {MOST_ELEMENTS}")
     is_job = op in JOBS or op in WINDOW_JOBS or op in CAST_JOBS or is_drawn(op)
     axes = list(range(len(sizes) + op.count("stack:")))
     swapped = *axes[:-2], *axes[:-3:-1]

@@ -13,8 +13,10 @@ from tma_transpose.ir.dtypes import DTYPES
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.problem import Scalar, dense_strides
 from tma_transpose.pytorch import shards
-from tma_transpose.pytorch.permute import REMEMBERED_SHAPES, check_out, new_output, refuse_overlap, transpose
+from tma_transpose.pytorch.out_checks import check_out, refuse_overlap
+from tma_transpose.pytorch.permute import new_output, transpose
 from tma_transpose.pytorch.portable import (
+    REMEMBERED_SHAPES,
     call_or_none,
     is_being_fused,
     is_direct,

@@ -13,8 +13,7 @@ from tma_transpose.ir.integers import ceil_div
 from tma_transpose.ir.problem import dense_strides
 from tma_transpose.ir.recipes import SWIZZLE_TILE, Recipe
 from tma_transpose.ir.stages import reading
-from tma_transpose.pytorch.permute import REMEMBERED_SHAPES
-from tma_transpose.pytorch.portable import call_or_none, is_direct
+from tma_transpose.pytorch.portable import REMEMBERED_SHAPES, call_or_none, is_direct
 from tma_transpose.pytorch.quantize_checks import checked_scaling
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import Signature, dtype_name, info_of, signature

@@ -15,7 +15,8 @@ from tma_transpose.ir.analysis import Analysis, Result, analyze_permute
 from tma_transpose.ir.expressions import TensorInfo
 from tma_transpose.ir.problem import overlaps_itself
 from tma_transpose.planning.gpu import VECTOR_BYTES
-from tma_transpose.pytorch.portable import call_or_none, is_dense, is_dtensor, require_tensor
+from tma_transpose.pytorch.out_checks import check_out, refuse_overlap
+from tma_transpose.pytorch.portable import REMEMBERED_SHAPES, call_or_none, is_dense, is_dtensor, require_tensor
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, has_memory, info_of, is_lazy, signature
 from tma_transpose.runtime.torch_private import (
@@ -24,7 +25,6 @@ from tma_transpose.runtime.torch_private import (
     is_transformed,
 )
 
-REMEMBERED_SHAPES = 1024
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 CHANNELS_LAST = {(torch.channels_last, 4): (0, 2, 3, 1), (torch.channels_last_3d, 5): (0, 2, 3, 4, 1)}
 
@@ -183,28 +183,6 @@ def _checked_dims(dims: Sequence[int], rank: int) -> list[int]:
 
 def _inverse(dims: Sequence[int]) -> list[int]:
     return [dims.index(dim) for dim in range(len(dims))]
-
-
-def check_out(x: Tensor, dims: list[int], out: Tensor, pad: bool, dtype: torch.dtype, name: str = "out") -> None:
-    require_tensor(out, name)
-    if pad:
-        raise ValueError("pad=True sets the pitch of a new output, and out= has its own. Give one of them.")
-    if is_dtensor(x) or is_dtensor(out):
-        raise ValueError("out= does not take a DTensor. Pass the local shards.")
-    for what, found, wanted in (
-        ("shape", tuple(out.shape), tuple(x.shape[dim] for dim in dims)),
-        ("dtype", out.dtype, dtype),
-        ("device", out.device, x.device),
-    ):
-        if found != wanted:
-            raise ValueError(f"{name} has {what} {found}, and the result has {wanted}")
-    if torch.is_grad_enabled() and (x.requires_grad or out.requires_grad):
-        raise ValueError("out= has no gradient, and a tensor requires one. Drop out=, or use torch.no_grad().")
-
-
-def refuse_overlap(out: Tensor, name: str = "out") -> None:
-    if out.numel() and overlaps_itself(out.shape, out.stride()):
-        raise ValueError(f"{name} has strides {out.stride()}, under which its elements may share memory")
 
 
 def _permute_shards(x: Any, dims: list[int], pad: bool) -> Tensor:

@@ -18,6 +18,7 @@ from tma_transpose.runtime.torch_private import is_observed
 
 logger = logging.getLogger("tma_transpose")
 CLASSES = ShapeClasses()
+REMEMBERED_SHAPES = 1024  # by each call
 
 
 @cache

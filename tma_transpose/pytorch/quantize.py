@@ -13,8 +13,7 @@ from tma_transpose.ir.expressions import Expressions
 from tma_transpose.ir.quantization import analyze_quantize
 from tma_transpose.ir.recipes import Recipe
 from tma_transpose.pytorch import joined_casts, shards  # noqa: F401 (a graph from the cache needs the first's op)
-from tma_transpose.pytorch.permute import REMEMBERED_SHAPES
-from tma_transpose.pytorch.portable import call_or_none, is_direct, is_dtensor
+from tma_transpose.pytorch.portable import REMEMBERED_SHAPES, call_or_none, is_direct, is_dtensor
 from tma_transpose.pytorch.quantize_checks import check_tensors, checked_floor, checked_maxima, checked_recipe
 from tma_transpose.pytorch.quantize_in_torch import quantize_in_torch
 from tma_transpose.runtime.call import Call
@@ -162,6 +161,23 @@ def _new_results(
         _let_casts_join()
     results = Recipe(*fields).results(x.shape, _count(offsets))
     return [x.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in results]
+
+
+@_quantize_op.register_vmap
+def _batched(
+    info: Any, dims: Sequence[Any], x: Tensor, floor: float, offsets: Tensor | None, maxima: Any, *fields: Any
+) -> tuple[list[Tensor], list[int]]:
+    """Offsets divide one matrix, so with them each takes a call of its own."""
+    op = torch.ops.tma_transpose.quantize
+    if offsets is None:
+        results = op(x.movedim(dims[0], 0), floor, None, maxima, *fields)
+    else:
+        pairs = (x, dims[0]), (offsets, dims[2])
+        each = zip(*([one] * info.batch_size if dim is None else one.unbind(dim) for one, dim in pairs), strict=True)
+        results = list(
+            map(torch.stack, zip(*(op(one, floor, ends, maxima, *fields) for one, ends in each), strict=True))
+        )
+    return results, [0] * len(results)
 
 
 @cache

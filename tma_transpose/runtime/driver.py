@@ -13,8 +13,9 @@ from tma_transpose.planning.tensor_map import TensorMap
 MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 MAX_DYNAMIC_SHARED_SIZE = 8  # a CUfunction_attribute
-# The CUresults of a module that the driver cannot use: an invalid image, none for the card, or PTX that is too new.
-UNUSABLE_MODULE = (200, 209, 218, 221, 222)
+# The CUresults of a module that the driver cannot use: an invalid image or source, none for the card, or PTX that
+# it cannot or may not compile.
+UNUSABLE_MODULE = (200, 209, 218, 221, 222, 223, 300)
 
 
 class LaunchConfig(ctypes.Structure):

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from tma_transpose.errors import CudaError, KernelFault, SetupError
-from tma_transpose.kernels.machine_code import SPARE_NO_REGISTERS, has_lost_a_result
 from tma_transpose.kernels.source import HEADERS
+from tma_transpose.runtime.machine_code import SPARE_NO_REGISTERS, has_lost_a_result
 
 # They are also nvFuser's own, so that its kernels round as they do in stock.
 OPTIONS = ("--std=c++17", "-default-device", "-DNDEBUG", "--diag-suppress=177", "--ptxas-options=-v")
@@ -61,8 +61,11 @@ def known_capabilities() -> list[tuple[int, int]]:
 
 
 def compile_source(text: str, capability: tuple[int, int], options: Sequence[str] = ()) -> Compiled:
-    """A card that NVRTC does not know gets the code of an older one: a cubin within its family, and PTX beyond it."""
-    target = max(known for known in known_capabilities() if known <= capability)
+    """A card that NVRTC does not know gets its family's first cubin, or the PTX of an older family."""
+    # Only a family's first chip serves all of it: 10.1 is not a step on the way to 10.3.
+    target = max(
+        known for known in known_capabilities() if known == capability or (known < capability and not known[1])
+    )
     architecture = "sm_{}{}".format(*target) + "a" * (target == capability)
     flags = [f"--gpu-architecture={architecture}", f"--include-path={HEADERS}", *OPTIONS, *options]
     flags += ["--no-cache"] * (version() >= (12, 9))  # the driver's own cache would answer without ptxas's report

@@ -7,8 +7,8 @@ from support import T, plan_of
 
 import tma_transpose as tt
 from tma_transpose.kernels import render
-from tma_transpose.kernels.machine_code import has_lost_a_result
 from tma_transpose.runtime import nvrtc
+from tma_transpose.runtime.machine_code import has_lost_a_result
 
 PARAMS = {"method": "tma", "tile_size1": 8, "tile_size2": 8}
 
