@@ -1,4 +1,4 @@
-"""The folder that keeps built patches and compiled kernels between processes."""
+"""The folder that keeps built patches, compiled kernels and classes of shapes between processes."""
 
 import contextlib
 import hashlib
@@ -6,6 +6,7 @@ import logging
 import os
 import uuid
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 logger = logging.getLogger("tma_transpose")
@@ -23,6 +24,29 @@ def fingerprint(*facts: object, files: Iterable[Path] = ()) -> str:
     for file in sorted(files):
         digest.update(file.read_bytes())
     return digest.hexdigest()[:32]
+
+
+@cache
+def code_in(folders: tuple[Path, ...]) -> str:
+    files = (file for folder in folders for file in folder.iterdir() if file.suffix in (".py", ".cuh", ".h", ".cpp"))
+    return fingerprint(files=files)
+
+
+def read_checked(path: Path) -> bytes | None:
+    """What `store_checked` wrote there, unless it is missing or damaged."""
+    try:
+        checksum, _, entry = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    return entry if checksum == _checksum(path, entry) else None
+
+
+def store_checked(path: Path, entry: bytes) -> None:
+    store(path, _checksum(path, entry) + b"\n" + entry)
+
+
+def _checksum(path: Path, entry: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + entry).hexdigest().encode()
 
 
 def store(path: Path, content: bytes) -> None:

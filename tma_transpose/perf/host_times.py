@@ -1,5 +1,7 @@
 """The calls whose host time `bench --overheads` measures, each beside eager PyTorch's for the same job."""
 
+import random
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import count, cycle
@@ -55,18 +57,41 @@ def repeated_calls(device: str) -> dict[str, tuple[Job, Job]]:
     }
 
 
-def calls_with_new_lengths(device: str, lengths: range = LENGTHS) -> dict[str, tuple[Job, Job]]:
-    """Their kernels are compiled here."""
-    whole = torch.randn(lengths[-1], COLUMNS, dtype=torch.bfloat16, device=device)
+def _jobs_with(lengths: Sequence[int], device: str) -> dict[str, tuple[Any, ...]]:
+    """For each: its arguments at each length, our call, and eager's."""
+    whole = torch.randn(max(lengths), COLUMNS, dtype=torch.bfloat16, device=device)
     single = [(whole[:length],) for length in lengths]
     heads = [(x.view(1, -1, COLUMNS // 64, 64),) for (x,) in single]
-    jobs: dict[str, tuple[Any, ...]] = {
+    return {
         "transpose": (single, tt.transpose, lambda x: x.T.contiguous()),
         "a head split": (heads, lambda x: tt.transpose(x, 1, 2), lambda x: x.transpose(1, 2).contiguous()),
         "cast_transpose": (single, lambda x: tt.cast_transpose(x, FP8, 2.0), _cast_in_eager),
         "quantize": (single, lambda x: tt.quantize(x, (1, 128)), _quantize_in_eager),
         "fuse": ([(x, x.detach()) for (x,) in single], tt.fuse(_add_relu, strict=True), _add_relu),
     }
+
+
+def first_meetings(device: str, count: int = 500) -> dict[str, list[float]]:
+    """The seconds that a new process takes in all for so many lengths up to 4,000, in our call and in eager's."""
+    jobs, seconds = _jobs_with(random.Random(0).sample(range(1, 4001), count), device), {}
+    del jobs["fuse"]
+    for name, (turns, *calls) in jobs.items():
+        seconds[name] = [_total_seconds(call, turns) for call in calls]
+    return seconds
+
+
+def _total_seconds(call: Callable[..., Any], turns: Sequence[tuple[Tensor]]) -> float:
+    largest = max((x for (x,) in turns), key=Tensor.numel)
+    call(torch.cat([largest, largest], -1))  # the imports and the allocator's first requests are no part of it
+    start = time.perf_counter()
+    for arguments in turns:
+        call(*arguments)
+    return time.perf_counter() - start
+
+
+def calls_with_new_lengths(device: str, lengths: range = LENGTHS) -> dict[str, tuple[Job, Job]]:
+    """Their kernels are compiled here."""
+    jobs = _jobs_with(lengths, device)
     for turns, ours, _ in jobs.values():
         for arguments in turns:
             ours(*arguments)

@@ -1,5 +1,6 @@
 """What a call costs besides its kernel: host time, the first call, and GPU memory."""
 
+import json
 import os
 import subprocess
 import sys
@@ -36,6 +37,11 @@ import random, torch, tma_transpose as tt
 lengths = random.Random({}).sample(range(1, 4001), 4000)
 tt.compile_ahead(tt.transpose, [torch.empty(1, 4096, device="cuda", dtype=torch.bfloat16)], lengths)
 """
+WARM_START = """
+import json
+from tma_transpose.perf.host_times import first_meetings
+print(json.dumps(first_meetings("cuda")))
+"""
 
 
 def measure_overheads() -> pd.DataFrame:
@@ -46,6 +52,8 @@ def measure_overheads() -> pd.DataFrame:
     for name, pair in (pairs | repeated_calls("cuda") | calls_with_new_lengths("cuda")).items():
         against, seconds = "stock execute" if name == "flag" else "eager", host_seconds(dict(enumerate(pair)))
         rows.append((f"host time of {name}, us", seconds[0] * 1e6, against, seconds[1] * 1e6))
+    for name, (our_seconds, eager_seconds) in _warm_start().items():
+        rows.append((f"500 new lengths of {name}, from disk, ms", our_seconds * 1e3, "eager", eager_seconds * 1e3))
     cold, warm = _compiles()
     rows.append(("compiles for 4,000 lengths, with a warm cache", warm, "an empty one", cold))
     for name, (ours, theirs) in FIRST_CALLS.items():
@@ -65,6 +73,14 @@ def _first_call(statement: str) -> float:
         caches = ("TMA_TRANSPOSE_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")
         environment = os.environ | dict.fromkeys(caches, folder)
         return float(subprocess.check_output([sys.executable, "-c", FIRST_CALL.format(statement)], env=environment))
+
+
+def _warm_start() -> dict[str, list[float]]:
+    """In the second of two processes."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"TMA_TRANSPOSE_CACHE": folder}
+        *_, second = (subprocess.check_output([sys.executable, "-c", WARM_START], env=environment) for _ in range(2))
+    return dict(json.loads(second))
 
 
 def _compiles() -> tuple[int, int]:

@@ -17,7 +17,7 @@ from tma_transpose.runtime.signature import PLAIN_TYPES, is_lazy, require_memory
 from tma_transpose.runtime.torch_private import is_observed
 
 logger = logging.getLogger("tma_transpose")
-CLASSES = ShapeClasses()
+CLASSES = ShapeClasses(is_stored=True)
 REMEMBERED_SHAPES = 1024  # by each call
 
 

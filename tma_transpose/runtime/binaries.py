@@ -1,14 +1,12 @@
 """Kernel -> Binary, through a cache in memory and one on disk. A hit neither renders nor compiles."""
 
 import base64
-import contextlib
 import json
 import threading
 from dataclasses import astuple, dataclass
-from functools import cache, lru_cache
-from pathlib import Path
+from functools import lru_cache
 
-from tma_transpose.cache_folder import cache_folder, fingerprint, store
+from tma_transpose.cache_folder import cache_folder, code_in, fingerprint, read_checked, store_checked
 from tma_transpose.errors import KernelFault, Unsupported
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Parameter, Renderer
@@ -33,16 +31,12 @@ class Binary:
 
 @lru_cache(maxsize=512)
 def binary_of(kernel: Kernel, gpu: Gpu, renderer: Renderer = OWN_RENDERER) -> Binary:
-    key = fingerprint(kernel, gpu.capability, nvrtc.version(), renderer.options, _code_in(renderer.folders))
+    key = fingerprint(kernel, gpu.capability, nvrtc.version(), renderer.options, code_in(renderer.folders))
     path = cache_folder() / "kernels" / key
     with _locks.setdefault(key, threading.Lock()):
-        with contextlib.suppress(OSError):
-            checksum, _, entry = path.read_bytes().partition(b"\n")
-            if checksum == fingerprint(key, entry).encode():
-                return _decoded(entry)
-        binary = _built(kernel, gpu, renderer)
-        entry = _encoded(binary)
-        store(path, fingerprint(key, entry).encode() + b"\n" + entry)
+        if (entry := read_checked(path)) is not None:
+            return _decoded(entry)
+        store_checked(path, _encoded(binary := _built(kernel, gpu, renderer)))
     return binary
 
 
@@ -61,12 +55,6 @@ def _built(kernel: Kernel, gpu: Gpu, renderer: Renderer) -> Binary:
         raise KernelFault.to_report(fault, f"{tools}, {kernel}") from fault
     usage = compiled.registers, compiled.local_bytes, compiled.spills
     return Binary(compiled.cubin, source.parameters, source.name, *usage)
-
-
-@cache
-def _code_in(folders: tuple[Path, ...]) -> str:
-    files = (file for folder in folders for file in folder.iterdir() if file.suffix in (".py", ".cuh", ".h", ".cpp"))
-    return fingerprint(files=files)
 
 
 def _encoded(binary: Binary) -> bytes:

@@ -32,11 +32,14 @@ class Call:
         params: TransposeParams | None = None,
         renderer: Renderer = OWN_RENDERER,
         compiled: Sequence[Plan] = (),
+        plan: Plan | None = None,
     ) -> None:
+        """`compiled` is as for `make_plan`. A `plan` is one that it has made of this analysis before."""
+
         def spills(plan: Plan) -> bool:
             return device.type == "cuda" and has_spills(plan, renderer)
 
-        self.plan = make_plan(analysis.problem, launch.gpu_of(device), params, spills, compiled)
+        self.plan = plan or make_plan(analysis.problem, launch.gpu_of(device), params, spills, compiled)
         self.arguments = analysis.arguments
         self.device, self._index = device, device.index if device.type == "cuda" else None
         self._launchers = [launch.Launcher(one, device, renderer) for one in self.plan.passes]

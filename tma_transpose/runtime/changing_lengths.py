@@ -1,7 +1,7 @@
-"""Notices an axis whose length keeps changing, by the kernels that its lengths have taken."""
+"""Notices an axis whose length keeps changing, by the classes and the kernels that its lengths have taken."""
 
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from tma_transpose.ir.problem import Problem
@@ -11,23 +11,34 @@ OWN_KERNELS = 2  # for problems that differ in one length. Later lengths share a
 REMEMBERED_AXES, REMEMBERED_KERNELS = 4096, 8
 
 
+@dataclass
+class _Axis:
+    key: Hashable  # all of a problem but this length
+    plans: dict[Kernel, Plan] = field(default_factory=dict)
+    classes: int = 0
+
+
 class ChangingLengths:
     def __init__(self) -> None:
-        self._plans = lru_cache(REMEMBERED_AXES)(lambda _: dict[Kernel, Plan]())
+        self._axis = lru_cache(REMEMBERED_AXES)(_Axis)
+
+    def key_of(self, problem: Problem) -> Hashable | None:
+        """Of an axis whose length has changed before. It is the same in every process."""
+        return next((axis.key for axis in self._axes(problem) if axis.classes >= OWN_KERNELS), None)
 
     def marked(self, problem: Problem) -> tuple[Problem, list[Plan]]:
         """With a plan for each kernel that the lengths of its changing axis have taken."""
-        for axis in range(len(problem.sizes)):
-            if len(plans := list(self._of(problem, axis).values())) >= OWN_KERNELS:
-                return replace(problem, changing_axis=axis), plans
+        for place, axis in enumerate(self._axes(problem)):
+            if len(axis.plans) >= OWN_KERNELS:
+                return replace(problem, changing_axis=place), list(axis.plans.values())
         return problem, []
 
     def note(self, problem: Problem, plan: Plan) -> None:
-        for axis in range(len(problem.sizes)):
-            if len(plans := self._of(problem, axis)) < REMEMBERED_KERNELS:
-                plans.setdefault(plan.kernel, plan)
+        for axis in self._axes(problem):
+            axis.classes += 1
+            if len(axis.plans) < REMEMBERED_KERNELS:
+                axis.plans.setdefault(plan.kernel, plan)
 
-    def _of(self, problem: Problem, axis: int) -> dict[Kernel, Plan]:
-        operands = tuple((o.dtype, o.alignment, *o.axes_inside_out) for o in problem.operands)
-        others: Hashable = problem.program, operands, problem.sizes[:axis], problem.sizes[axis + 1 :]
-        return self._plans(others)
+    def _axes(self, problem: Problem) -> Iterator[_Axis]:
+        operands, sizes = tuple((o.dtype, o.alignment, *o.axes_inside_out) for o in problem.operands), problem.sizes
+        return (self._axis((problem.program, operands, sizes[:n], sizes[n + 1 :])) for n in range(len(sizes)))

@@ -22,8 +22,10 @@ from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer
 from tma_transpose.planner import plan_like
 from tma_transpose.planning.params import TransposeParams
+from tma_transpose.runtime import launch
 from tma_transpose.runtime.call import Call, Measures
 from tma_transpose.runtime.changing_lengths import ChangingLengths
+from tma_transpose.runtime.stored_classes import Shelf, StoredClass
 
 # Classes are filed by the power of two below each size, and by what each size and stride shares with this number.
 # So their parameters suit all their shapes. Whether they are legal, the guards decide.
@@ -57,8 +59,10 @@ class ShapeClass:
 
 
 class ShapeClasses:
-    def __init__(self, params: TransposeParams | None = None) -> None:
-        self.params = params
+    """With `is_stored`, the settings of its calls must print alike in every process."""
+
+    def __init__(self, params: TransposeParams | None = None, is_stored: bool = False) -> None:
+        self.params, self._is_stored = params, is_stored
         self._files: dict[Hashable, tuple[ShapeClass, ...]] = {}  # the newest first
         self._labels: deque[Hashable] = deque()  # one for each class, the oldest first
         self._lengths = ChangingLengths()
@@ -88,13 +92,29 @@ class ShapeClasses:
                 return known.first.resized(measures)
         # Two threads that add the same class share one compilation.
         analysis = analyze(*tensors, *settings)
+        shelf = self._shelf_for(analysis, device, file)
+        for stored in shelf.classes if shelf else ():
+            if measures := (replayed := stored.replayed)(*numbers):
+                first = Call(stored.analysis, device, renderer=renderer, plan=stored.plan)
+                (known := ShapeClass(first, analyze, tensors, settings, stored.numbers)).measures_of = replayed
+                self._add(file, known, analysis)
+                return first.resized(measures)
         problem, compiled = self._lengths.marked(analysis.problem)
         first = Call(replace(analysis, problem=problem), device, self.params, renderer, compiled)
-        self._lengths.note(analysis.problem, first.plan)
-        self._add(file, ShapeClass(first, analyze, tensors, settings, numbers))
+        self._add(file, new := ShapeClass(first, analyze, tensors, settings, numbers), analysis)
+        if shelf and new.measures_of(*numbers):
+            shelf.add(StoredClass.of(analysis, first.plan, numbers, new.measures_of))
         return first
 
-    def _add(self, file: Hashable, new: ShapeClass) -> None:
+    def _shelf_for(self, analysis: Analysis, device: torch.device, file: tuple[Any, ...]) -> Shelf | None:
+        """Only for a length that changes, so that a fixed shape gets its own best plan whatever ran before."""
+        if not self._is_stored or (axis := self._lengths.key_of(analysis.problem)) is None:
+            return None
+        _, analyze, *rest = file
+        return Shelf(launch.gpu_of(device), analyze.__module__, analyze.__name__, self.params, axis, rest)
+
+    def _add(self, file: Hashable, new: ShapeClass, analysis: Analysis) -> None:
+        self._lengths.note(analysis.problem, new.first.plan)
         with self._lock:
             self._files[file] = new, *self._files.get(file, ())
             self._labels.append(file)
