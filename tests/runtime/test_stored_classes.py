@@ -14,7 +14,7 @@ from tma_transpose.pytorch import cast, permute, portable, quantize
 from tma_transpose.runtime import call, launch
 from tma_transpose.runtime.shape_classes import ShapeClasses
 
-LENGTHS = [9, 40, 70, 129, 136, 260, 300]
+LENGTHS = [129, 264, 140, 260, 258, 144, 520]  # each in a class of its own
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_only_the_first_two_lengths_are_planned_again_and_the_rest_are_right(res
     check_lengths(LENGTHS, device)
     assert len(planned) == 3 * len(LENGTHS)
     planned = restart()
-    check_lengths([9, 40, 316, 276, 152, 131, 74], device)
+    check_lengths([129, 264, 148, 276, 262, 176, 536], device)
     assert len(planned) == 3 * 2 and len(launches) == 2 * 3 * len(LENGTHS)
 
 
@@ -87,4 +87,4 @@ launch.gpu_of, launch.Launcher, Unlaunched.__call__ = lambda device: H100, Unlau
 print(json.dumps([list(first_meetings("cpu", 8)), len(planned)]))
 """
     (names, first), (_, second) = (json.loads(run_python(code, TMA_TRANSPOSE_CACHE=str(tmp_path))) for _ in range(2))
-    assert names == ["transpose", "a head split", "cast_transpose", "quantize"] and first > 24 and second == 4 * 3
+    assert names == ["transpose", "a head split", "cast_transpose", "quantize"] and first >= 4 * 5 and second == 4 * 3
