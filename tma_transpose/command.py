@@ -14,7 +14,7 @@ from tma_transpose.perf import options
 from tma_transpose.perf.bench import measure, prepare
 from tma_transpose.perf.bench_command import bench
 from tma_transpose.perf.candidates import OURS
-from tma_transpose.perf.operations import Operation
+from tma_transpose.perf.operations import WorkloadOp
 from tma_transpose.perf.sweep_command import sweep
 from tma_transpose.perf.tables import own_version
 from tma_transpose.perf.workloads import parse_workload
@@ -91,7 +91,7 @@ def explain(
     with options.plain_errors():
         workload = parse_workload(shape, dims, dtype)
         tensors = [x for _ in range(inputs) for x in workload.inputs("meta")]
-        operation = Operation(partial(body, torch), body)
+        operation = WorkloadOp(partial(body, torch), body)
         target = operation.definition(workload.dims, tensors) if flag else operation.function(workload.dims)
         found = tt.explain(target, tensors, gpu=gpu)
         if as_json:

@@ -13,19 +13,19 @@ from tma_transpose.kernels.source import Renderer
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.pytorch.fuse import Fused
 
-Kernel = tuple[Analysis, Sequence[Any]]  # with its arguments
+Analyzed = tuple[Analysis, Sequence[Any]]  # with its arguments
 
 
 @dataclass(frozen=True)
 class Survey:
     """What one call of a target does. `slower` are kernels that only `strict` would launch."""
 
-    kernels: Sequence[Kernel]
+    kernels: Sequence[Analyzed]
     left_to_pytorch: Sequence[str] = ()
-    slower: Sequence[Kernel] = ()
+    slower: Sequence[Analyzed] = ()
 
     @property
-    def largest(self) -> Kernel:
+    def largest(self) -> Analyzed:
         if not (self.kernels or self.slower):
             raise Unsupported(
                 next(iter(self.left_to_pytorch), "its results are views or constants, and need no kernel")
@@ -59,7 +59,7 @@ def survey(
     return Survey([ScheduledFusion(target, declines=not params).analyze(inputs)])
 
 
-def analyze_target(target: Any, inputs: Sequence[Any]) -> Kernel:
+def analyze_target(target: Any, inputs: Sequence[Any]) -> Analyzed:
     """Its largest kernel, as it is where parameters are given."""
     return survey(target, inputs, params=TransposeParams()).largest
 

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
+from tma_transpose.runtime import dispatcher_private as dispatcher
 from tma_transpose.runtime import torch_private as private
 from tma_transpose.runtime.signature import has_memory
 
@@ -36,7 +37,7 @@ def test_no_other_module_uses_a_private_name_of_torch():
                 yield ast.unparse(node)
 
     found = {path.name: names for path in (ROOT / "tma_transpose").rglob("*.py") if (names := [*private_names(path)])}
-    assert sorted(found) == ["dynamo_private.py", "torch_private.py"], found
+    assert sorted(found) == ["dispatcher_private.py", "dynamo_private.py", "torch_private.py"], found
 
 
 def test_every_kind_of_watcher_is_seen():
@@ -63,8 +64,8 @@ def test_a_function_mode_is_listed():
 
 
 def test_a_hollow_tensor_has_a_layout_and_no_values():
-    layout = private.set_signs(torch.empty(9, 6, dtype=torch.complex64, device="meta")[1:5].T, True, True)
-    x = private.Hollow.like(layout, torch.device("cpu"))
+    layout = dispatcher.set_signs(torch.empty(9, 6, dtype=torch.complex64, device="meta")[1:5].T, True, True)
+    x = dispatcher.Hollow.like(layout, torch.device("cpu"))
     assert (x.shape, x.stride(), x.storage_offset(), x.is_conj(), x.is_neg(), x.is_cpu) == (
         (6, 4),
         (1, 6),
@@ -79,14 +80,16 @@ def test_a_hollow_tensor_has_a_layout_and_no_values():
 
 def test_a_mode_is_pushed_for_one_thread_and_can_be_passed_by():
     x = torch.ones(2)
-    with private.dispatching_to(mode := NotingOps()):
+    with dispatcher.dispatching_to(mode := NotingOps()):
         view = x[1:]
-        with private.without_modes():
+        with dispatcher.without_modes():
             x.neg()
         assert private.is_observed() and not is_in_torch_dispatch_mode()
     assert mode.last is torch.ops.aten.slice.Tensor and not private.is_observed()
     assert private.base_of(view) is private.base_of(x) is x
-    assert private.is_mutating(torch.ops.aten.neg_.default) and not private.is_mutating(torch.ops.aten.neg.default)
+    assert dispatcher.is_mutating(torch.ops.aten.neg_.default) and not dispatcher.is_mutating(
+        torch.ops.aten.neg.default
+    )
 
 
 def test_tensors_with_no_memory():
@@ -97,7 +100,7 @@ def test_tensors_with_no_memory():
 
 
 def test_autocast_can_be_passed_by():
-    with torch.autocast("cpu"), private.without_autocast():
+    with torch.autocast("cpu"), dispatcher.without_autocast():
         assert (torch.eye(2) @ torch.eye(2)).dtype == torch.float32
 
 

@@ -11,7 +11,8 @@ from tma_transpose.errors import SetupError
 from tma_transpose.fp8.casts import GEMM_UNIT, RECIPES, cast, cast_weight
 from tma_transpose.ir.recipes import SCALE_PITCH, spelling_of
 from tma_transpose.pytorch.dequantize import dequantize
-from tma_transpose.runtime.torch_private import scaled_grouped_mm, without_autocast
+from tma_transpose.runtime.dispatcher_private import without_autocast
+from tma_transpose.runtime.torch_private import scaled_grouped_mm
 
 Scaled = tuple[Tensor, Tensor]  # data, and its scales
 SCALINGS = {"tensor": "TensorWise", "row": "RowWise", "1x128": "BlockWise1x128", "128x128": "BlockWise128x128"}

@@ -182,7 +182,7 @@ class Problem:
 
     @property
     def moved_bytes(self) -> int:
-        reads = 2 if self.recipe and self.recipe.measures_first and self.recipe.stage == "all" else 1
+        reads = 2 if self.recipe and self.recipe.measures_first and self.recipe.phase == "all" else 1
         return sum(self.bytes_of(o) * (1 if o.is_output else reads) for o in self.operands if o.role != "mask")
 
     @property

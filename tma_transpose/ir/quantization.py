@@ -46,15 +46,15 @@ def analyze_quantize(
     results = [Result(tensor) for _, tensor in others]
     maxima = recipe.maxima(value.shape, groups)
     written: list[tuple[Role, tuple[Shape, str]]] = []
-    if recipe.stage != "measure":
+    if recipe.phase != "measure":
         written += (("scales" if n % 2 else "data", one) for n, one in enumerate(recipe.results(value.shape, groups)))
-    if recipe.stage == "cast":
+    if recipe.phase == "cast":
         inputs += (stored("maxima", False, at, *one) for at, one in zip(maxima_positions, maxima, strict=True))
     else:
         written += (("maxima", one) for one in maxima)
     for role, (shape, dtype) in written:
         outputs.append(stored(role, True, len(results), shape, dtype))
-        is_scratch = role == "maxima" and recipe.stage == "all"
+        is_scratch = role == "maxima" and recipe.phase == "all"
         results.append(Result(TensorInfo(shape, dense_strides(shape), dtype), is_returned=not is_scratch))
     if recipe.gap and recipe.transposed[-1]:
         place = max(place for place, output in enumerate(outputs) if output.role == "data")

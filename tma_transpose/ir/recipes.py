@@ -16,7 +16,7 @@ CUT_BLOCK = "with block=(1, 128), each of the offsets must be a multiple of 128,
 SCALE_PITCH = 4  # GEMMs load float32 scales by TMA, in units of 16 bytes
 
 # Maxima that span shards are reduced between a call that measures them and a call that casts.
-Stage = Literal["all", "measure", "cast"]
+Phase = Literal["all", "measure", "cast"]
 Shape = tuple[int, ...]
 
 
@@ -33,7 +33,7 @@ class Recipe:
     power_of_two: bool = False
     pad_to: int = 1
     swizzle: bool = False
-    stage: Stage = "all"
+    phase: Phase = "all"
     # Zeros that follow each group of tokens in the transposed data. Any group can then be widened to a multiple of it.
     # Rows past the last group then count as zeros.
     gap: int = 0
@@ -100,7 +100,7 @@ class Recipe:
 
     def results(self, shape: Sequence[int], groups: int | None) -> list[tuple[Shape, str]]:
         """The shape and dtype of each dense tensor that a call returns: data and scales for each layout, or maxima."""
-        if self.stage == "measure":
+        if self.phase == "measure":
             return self.maxima(shape, groups)
         stored = []
         for transposed in self.transposed:

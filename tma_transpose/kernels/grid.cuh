@@ -1,6 +1,7 @@
 // What the tile kernel and the quantizing kernel share: a block's tile of the last two axes.
 // The tile's rows lie along the swizzled axis, and its columns along the free one.
 #pragma once
+#include <origin.cuh>
 #include <sub_tiles.cuh>
 
 constexpr int kSwizzled = kRank - 2, kFree = kRank - 1;
@@ -40,23 +41,11 @@ __device__ inline Index matrixAt(const Strided& tensor, const Tile& tile) {
   return offset;
 }
 
-// `x` stands for blockIdx.x.
 __device__ inline Tile findTile(const Index* sizes, char* shared, unsigned x) {
-  constexpr int order[] = GRID_ORDER, extents[] = TILE;
   Tile tile;
-  unsigned rest = kFlatGrid ? x : blockIdx.z;
-  FOR_RANGE(place, 0, kRank) {
-    int axis = order[place];
-    unsigned index = place ? blockIdx.y : x;
-    if (kFlatGrid || place >= 2) {
-      unsigned tiles = (sizes[axis] + extents[axis] - 1) / extents[axis];
-      index = place == kRank - 1 ? rest : rest % tiles;
-      rest /= tiles;
-    }
-    tile.origin[axis] = Index(index) * extents[axis];
-  }
-  tile.rows = min(sizes[kSwizzled] - tile.origin[kSwizzled], Index(extents[kSwizzled]));
-  tile.columns = min(sizes[kFree] - tile.origin[kFree], Index(extents[kFree]));
+  findOrigin<kRank>(tile.origin, sizes, x, [](int) { return 0; });
+  tile.rows = min(sizes[kSwizzled] - tile.origin[kSwizzled], Index(extentOf(kSwizzled)));
+  tile.columns = min(sizes[kFree] - tile.origin[kFree], Index(extentOf(kFree)));
   tile.shared = shared;
   return tile;
 }

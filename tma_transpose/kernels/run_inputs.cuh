@@ -1,10 +1,6 @@
 // Part of runs.cuh: a block's tile, and each input's way into shared memory.
 #pragma once
-
-__device__ constexpr int extentOf(int axis) {
-  constexpr int tile[] = TILE;
-  return tile[axis];
-}
+#include <origin.cuh>
 
 __device__ constexpr int haloOf(int axis) {
   constexpr int halo[] = HALO;
@@ -21,20 +17,9 @@ struct Tile {
 
 __device__ inline Tile findTile(const Index* sizes) {
   alignas(1024) extern __shared__ char array[];
-  constexpr int order[] = GRID_ORDER;
   Tile tile{{}, {}, array};
   FOR_RANGE(axis, 0, kRank) tile.sizes[axis] = sizes[axis];
-  unsigned rest = kFlatGrid ? blockIdx.x : blockIdx.z;
-  FOR_RANGE(place, 0, kGridRank) {
-    int axis = order[place];
-    unsigned index = place ? blockIdx.y : blockIdx.x;
-    if (kFlatGrid || place >= 2) {
-      unsigned tiles = (sizes[axis] + haloOf(axis) + extentOf(axis) - 1) / extentOf(axis);
-      index = place == kGridRank - 1 ? rest : rest % tiles;
-      rest /= tiles;
-    }
-    tile.origin[axis] = Index(index) * extentOf(axis);
-  }
+  findOrigin<kGridRank>(tile.origin, sizes, blockIdx.x, [](int axis) { return haloOf(axis); });
   return tile;
 }
 

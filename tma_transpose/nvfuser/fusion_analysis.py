@@ -8,14 +8,14 @@ from tma_transpose.ir.analysis import Analysis, Result
 from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
 from tma_transpose.ir.problem import Scalar, dense_strides, overlaps_itself
 from tma_transpose.nvfuser.formulas import evaluate
-from tma_transpose.nvfuser.graph import Graph, Operation, Output
+from tma_transpose.nvfuser.graph import FusionGraph, FusionOp, Output
 from tma_transpose.nvfuser.inputs import Argument, bind
 from tma_transpose.nvfuser.layouts import output_orders
 from tma_transpose.nvfuser.moves import EMPTY, moved
 from tma_transpose.planning.sides import is_transpose
 
 
-def analyze_fusion(graph: Graph, arguments: Sequence[Argument]) -> Analysis:
+def analyze_fusion(graph: FusionGraph, arguments: Sequence[Argument]) -> Analysis:
     """It stands in for stock `execute`: the same layouts, and transposes only."""
     if len(arguments) != len(graph.inputs):
         raise InputMismatch(f"the fusion takes {len(graph.inputs)} inputs, and got {len(arguments)}")
@@ -68,7 +68,7 @@ def _require_a_transpose(analysis: Analysis) -> None:
         raise Unsupported("it is not a transpose: all its tiled tensors have the same innermost axis")
 
 
-def _evaluate(expressions: Expressions, op: Operation, values: dict[str, Value], numbers: dict[str, Any]) -> Value:
+def _evaluate(expressions: Expressions, op: FusionOp, values: dict[str, Value], numbers: dict[str, Any]) -> Value:
     if missing := [name for name in op.sources if name not in values]:
         raise Unsupported(f"it uses {missing[0]}, which is not computed from its inputs")
     sources = [values[name] for name in op.sources]
@@ -79,7 +79,7 @@ def _evaluate(expressions: Expressions, op: Operation, values: dict[str, Value],
     return moved(expressions, op, sources, [evaluate(formula, numbers) for formula in op.detail])
 
 
-def _broadcast_shape(op: Operation, sources: list[Value]) -> tuple[int, ...]:
+def _broadcast_shape(op: FusionOp, sources: list[Value]) -> tuple[int, ...]:
     shapes = [source.shape for source in sources if source.shape]
     shape = tuple(map(max, zip(*shapes, strict=True)))
     for source, stretchy in zip(sources, op.broadcastable, strict=True):

@@ -34,7 +34,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Operation:
+class FusionOp:
     kind: str  # "pointwise", "permute", "broadcast", "squeeze", "expand", "reshape", "slice", "pad" or "cat"
     result: str
     dtype: str
@@ -54,12 +54,12 @@ class Output:
 
 
 @dataclass
-class Graph:
+class FusionGraph:
     fusion: Fusion  # a private copy
     inputs: list[Input]
     outputs: list[Output]
     is_dynamic: bool  # what some move amounts to is known only from the sizes
-    operations: list[Operation] = field(default_factory=list)
+    operations: list[FusionOp] = field(default_factory=list)
     constants: dict[str, tuple[complex, str]] = field(default_factory=dict)
 
     @property
@@ -69,7 +69,7 @@ class Graph:
         return frozenset(position for position, declared in enumerate(self.inputs) if declared.name in names)
 
 
-def read_graph(original: Fusion) -> Graph:
+def read_graph(original: Fusion) -> FusionGraph:
     with working_on(original):
         fusion = ir.copy_fusion(original)
     with working_on(fusion):
@@ -82,7 +82,7 @@ def read_graph(original: Fusion) -> Graph:
             raise Unsupported(f"it has {count} tensors, and the limit is {MAX_OPERANDS}")
         names = [ir.name(value) for value in inputs]
         results = [_read_output(fusion, value, names) for value in outputs]
-        graph = Graph(fusion, [*map(_read_input, inputs)], results, ir.is_dynamic(fusion))
+        graph = FusionGraph(fusion, [*map(_read_input, inputs)], results, ir.is_dynamic(fusion))
         needed = {output.name for output in graph.outputs}  # the arithmetic of sizes is left to the formulas
         for expression in reversed(expressions):
             if needed.isdisjoint(map(ir.name, ir.op_outputs(expression))):
@@ -151,12 +151,12 @@ def _read_output(fusion: Fusion, value: Val, input_names: list[str]) -> Output:
     return Output(ir.name(value), _dtype(value), overwrites, ir.is_returned(fusion, value))
 
 
-def _read_operation(expression: Val) -> Operation:
+def _read_operation(expression: Val) -> FusionOp:
     name, sources, result = ir.op_name(expression), ir.op_inputs(expression), ir.op_outputs(expression)[0]
     code, label = ir.op_type(expression) or (0, "")
 
-    def view(kind: str, detail: Iterable[Formula], moved: Sequence[Val] = sources[:1]) -> Operation:
-        return Operation(kind, ir.name(result), _dtype(result), tuple(map(ir.name, moved)), detail=tuple(detail))
+    def view(kind: str, detail: Iterable[Formula], moved: Sequence[Val] = sources[:1]) -> FusionOp:
+        return FusionOp(kind, ir.name(result), _dtype(result), tuple(map(ir.name, moved)), detail=tuple(detail))
 
     if name in NAMES:
         if code not in NAMES[name]:
@@ -164,7 +164,7 @@ def _read_operation(expression: Val) -> Operation:
         domains = (source.get_logical_domain() if source.is_tensor() else () for source in sources)
         stretchy = tuple(tuple(ir.is_broadcast(a) or ir.is_symbolic(a) for a in domain) for domain in domains)
         names = tuple(map(ir.name, sources))
-        return Operation("pointwise", ir.name(result), _dtype(result), names, NAMES[name][code], broadcastable=stretchy)
+        return FusionOp("pointwise", ir.name(result), _dtype(result), names, NAMES[name][code], broadcastable=stretchy)
     if name == "LoadStoreOp":
         if label not in COPIES:
             raise Unsupported(f"it has a copy of type {label}")

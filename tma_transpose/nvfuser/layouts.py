@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.expressions import TensorInfo
-from tma_transpose.nvfuser.graph import Graph, axis_order
+from tma_transpose.nvfuser.graph import FusionGraph, axis_order
 from tma_transpose.nvfuser.native import TensorView, ir, working_on
 
 
-def output_orders(graph: Graph, arguments: Sequence[TensorInfo | complex]) -> list[list[int] | None]:
+def output_orders(graph: FusionGraph, arguments: Sequence[TensorInfo | complex]) -> list[list[int] | None]:
     """Outermost axis first. None for an amax, and for an output that takes the layout of what it overwrites."""
     with working_on(graph.fusion):
         fusion = ir.copy_fusion(graph.fusion)

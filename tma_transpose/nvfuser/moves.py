@@ -7,12 +7,12 @@ from tma_transpose.errors import InputMismatch, Unsupported
 from tma_transpose.ir.expressions import Expressions, Value
 from tma_transpose.ir.problem import dense_strides
 from tma_transpose.ir.stages import reading, writing
-from tma_transpose.nvfuser.graph import Operation
+from tma_transpose.nvfuser.graph import FusionOp
 
 EMPTY = "a tensor is empty, so there is nothing to launch"
 
 
-def moved(expressions: Expressions, op: Operation, sources: Sequence[Value], detail: Sequence[int]) -> Value:
+def moved(expressions: Expressions, op: FusionOp, sources: Sequence[Value], detail: Sequence[int]) -> Value:
     """`detail` has the values of the operation's formulas."""
     value, shape = sources[0], sources[0].shape
     if op.kind == "permute":
@@ -37,7 +37,7 @@ def moved(expressions: Expressions, op: Operation, sources: Sequence[Value], det
 
 
 def _joined(
-    expressions: Expressions, op: Operation, parts: Sequence[Value], pads: Sequence[int], fill: Value | None = None
+    expressions: Expressions, op: FusionOp, parts: Sequence[Value], pads: Sequence[int], fill: Value | None = None
 ) -> Value:
     """Each part lies inside its pads, and a negative pad crops it."""
     rank = len(parts[0].shape)

@@ -13,7 +13,7 @@ from tma_transpose.errors import InputMismatch, KernelFault, Unsupported
 from tma_transpose.heuristics.declining import refuse_if_stock_is_faster
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.nvfuser.fusion_analysis import analyze_fusion
-from tma_transpose.nvfuser.graph import Graph, read_graph
+from tma_transpose.nvfuser.graph import FusionGraph, read_graph
 from tma_transpose.nvfuser.inputs import Argument
 from tma_transpose.nvfuser.renderer import FLAG_RENDERER
 from tma_transpose.planning.gpu import H100
@@ -35,7 +35,7 @@ class ScheduledFusion:
         """With `declines` it refuses what stock nvFuser does faster."""
         if getattr(definition, "fusion", None) is None:
             raise Unsupported("it is not a finished FusionDefinition")
-        self._graph: Graph = read_graph(definition.fusion)
+        self._graph: FusionGraph = read_graph(definition.fusion)
         self._classes, self._declines = ShapeClasses(params), declines
         self._shape_scalars = self._graph.shape_scalars
         self._calls = lru_cache(REMEMBERED_SHAPES)(self._plan_call)

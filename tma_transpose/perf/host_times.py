@@ -18,7 +18,7 @@ from tma_transpose.pytorch.quantize_in_torch import quantize_in_torch
 
 COLUMNS = 768
 LENGTHS = range(512, 512 + REMEMBERED_SHAPES + 128)  # more than are remembered, so that each is new when it comes
-Job = Callable[[], Any]
+Timed = Callable[[], Any]
 
 
 def _add_relu(x: Tensor, y: Tensor) -> Tensor:
@@ -37,11 +37,11 @@ def _quantize_in_eager(x: Tensor) -> list[Tensor]:
     return quantize_in_torch(x, Recipe("1x128", "float8_e4m3fn"), 1e-12, None, ())
 
 
-def _taking_turns(function: Callable[..., Any], turns: Iterator[Sequence[Any]]) -> Job:
+def _taking_turns(function: Callable[..., Any], turns: Iterator[Sequence[Any]]) -> Timed:
     return lambda: function(*next(turns))
 
 
-def repeated_calls(device: str) -> dict[str, tuple[Job, Job]]:
+def repeated_calls(device: str) -> dict[str, tuple[Timed, Timed]]:
     x, y = torch.randn(2, LENGTHS[0], COLUMNS, dtype=torch.bfloat16, device=device)
     (ours, theirs), leaf = x.new_zeros(2, *x.T.shape), x.clone().requires_grad_()
     scaling, eager_scaling = (
@@ -89,7 +89,7 @@ def _total_seconds(call: Callable[..., Any], turns: Sequence[tuple[Tensor]]) -> 
     return time.perf_counter() - start
 
 
-def calls_with_new_lengths(device: str, lengths: range = LENGTHS) -> dict[str, tuple[Job, Job]]:
+def calls_with_new_lengths(device: str, lengths: range = LENGTHS) -> dict[str, tuple[Timed, Timed]]:
     """Their kernels are compiled here."""
     jobs = _jobs_with(lengths, device)
     for turns, ours, _ in jobs.values():

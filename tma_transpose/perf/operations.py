@@ -22,7 +22,7 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Operation:
+class WorkloadOp:
     in_torch: Callable[..., Any]  # takes P, which permutes into a contiguous result, and then the inputs
     in_nvfuser: Body | None = None
     second_shape: Callable[[Shape, Shape], Shape] | None = None  # from the input's shape and the output's
@@ -67,9 +67,9 @@ def random_tensor(shape: Shape, dtype: torch.dtype, device: str) -> Tensor:
     return torch.randint(0, 2 if dtype == torch.bool else 128, shape, dtype=torch.uint8, device=device).to(dtype)
 
 
-def _quantizing(name: str) -> Operation:
+def _quantizing(name: str) -> WorkloadOp:
     block = spelling_of(name)
-    return Operation(
+    return WorkloadOp(
         lambda _, x: in_torch(x, name),
         in_ours=lambda x: tt.quantize(x, block),
         block=name,
@@ -77,10 +77,10 @@ def _quantizing(name: str) -> Operation:
     )
 
 
-def _casting(job: CastJob) -> Operation:
+def _casting(job: CastJob) -> WorkloadOp:
     function, others, block, layouts = job[:4]
     if block is None:
-        return Operation(lambda _, *xs: [job.in_torch(*xs)], in_ours=lambda *xs: [function(*xs)], others=others)
+        return WorkloadOp(lambda _, *xs: [job.in_torch(*xs)], in_ours=lambda *xs: [function(*xs)], others=others)
 
     def theirs(_: Any, *inputs: Tensor) -> Sequence[Tensor]:
         x = job.in_torch(*inputs)
@@ -89,7 +89,7 @@ def _casting(job: CastJob) -> Operation:
     def ours(*inputs: Tensor) -> list[Tensor]:
         return [x for x in tt.quantize(function(*inputs), spelling_of(block), layouts=layouts) if x is not None]
 
-    return Operation(theirs, in_ours=tt.fuse(ours, strict=True), block=block, others=others)
+    return WorkloadOp(theirs, in_ours=tt.fuse(ours, strict=True), block=block, others=others)
 
 
 def _others_of(shapes: Callable[[Tensor], list[Any]]) -> Callable[[Tensor], list[Tensor]]:
@@ -100,8 +100,8 @@ def _others_of(shapes: Callable[[Tensor], list[Any]]) -> Callable[[Tensor], list
     return others
 
 
-def _permuting_by_itself(function: Callable[..., Tensor], shapes: Callable[[Tensor], list[Any]]) -> Operation:
-    return Operation(lambda _, *inputs: [function(*inputs)], others=_others_of(shapes))
+def _permuting_by_itself(function: Callable[..., Tensor], shapes: Callable[[Tensor], list[Any]]) -> WorkloadOp:
+    return WorkloadOp(lambda _, *inputs: [function(*inputs)], others=_others_of(shapes))
 
 
 def _same(shape: Shape, _: Shape) -> Shape:
@@ -113,15 +113,15 @@ def _cast_both(permuted: Any, x: Tensor, scale: Tensor) -> list[Tensor]:
 
 
 _IN_TORCH = {
-    "copy": Operation(lambda P, x: [P(x)]),
-    "add_relu": Operation(lambda P, x, y: [P(torch.relu(x + y))], second_shape=_same),
-    "silu_gate": Operation(lambda P, x, z: [P(x * functional.silu(z))], second_shape=_same),
-    "add_other_layout": Operation(lambda P, x, y: [P(x) + y], second_shape=lambda _, output: output),
-    "bias": Operation(lambda P, x, b: [P(x) + b], second_shape=lambda _, output: output[-1:]),
-    "gelu_position": Operation(lambda P, x, p: [P(functional.gelu(x)) + p], second_shape=lambda _, output: output[1:]),
-    "two_outputs": Operation(lambda P, x: [P(x.abs()), P(-x)]),
-    "cast_both": Operation(_cast_both, second_shape=lambda *_: (), casts_to=FP8),
-    "delayed": Operation(
+    "copy": WorkloadOp(lambda P, x: [P(x)]),
+    "add_relu": WorkloadOp(lambda P, x, y: [P(torch.relu(x + y))], second_shape=_same),
+    "silu_gate": WorkloadOp(lambda P, x, z: [P(x * functional.silu(z))], second_shape=_same),
+    "add_other_layout": WorkloadOp(lambda P, x, y: [P(x) + y], second_shape=lambda _, output: output),
+    "bias": WorkloadOp(lambda P, x, b: [P(x) + b], second_shape=lambda _, output: output[-1:]),
+    "gelu_position": WorkloadOp(lambda P, x, p: [P(functional.gelu(x)) + p], second_shape=lambda _, output: output[1:]),
+    "two_outputs": WorkloadOp(lambda P, x: [P(x.abs()), P(-x)]),
+    "cast_both": WorkloadOp(_cast_both, second_shape=lambda *_: (), casts_to=FP8),
+    "delayed": WorkloadOp(
         lambda P, x, scale, _: [*_cast_both(P, x, scale), x.abs().amax().float()],
         second_shape=lambda *_: (),
         casts_to=FP8,
@@ -129,32 +129,32 @@ _IN_TORCH = {
         others=lambda x: [torch.zeros((), device=x.device)],
     ),
     **{f"quantize_{name}": _quantizing(name) for name in BLOCKS},
-    "swiglu_1x128": Operation(
+    "swiglu_1x128": WorkloadOp(
         lambda _, x: in_torch(swiglu(x), "1x128"),
         in_ours=tt.fuse(lambda x: tt.quantize(swiglu(x), (1, 128)), strict=True),
         block="1x128",
     ),
-    **{name: Operation(function, others=others) for name, (function, others) in JOBS.items()},
+    **{name: WorkloadOp(function, others=others) for name, (function, others) in JOBS.items()},
     **{name: _permuting_by_itself(*job) for name, job in WINDOW_JOBS.items()},
     **{name: _casting(job) for name, job in CAST_JOBS.items()},
-    "segmented_relu": Operation(lambda P, x: [P(x.relu())], ends_in_segment_set=True),
-    "segmented_add_relu": Operation(
+    "segmented_relu": WorkloadOp(lambda P, x: [P(x.relu())], ends_in_segment_set=True),
+    "segmented_add_relu": WorkloadOp(
         lambda P, x, y: [P(torch.relu(x + y))], second_shape=_same, ends_in_segment_set=True
     ),
-    "segment_between": Operation(lambda P, x: [P(-x)]),
-    "second_half": Operation(lambda P, x: [P(x[..., x.shape[-1] // 2 :])], reads=0.5),
-    "join": Operation(lambda P, x, y: [P(torch.cat([x, y]))], second_shape=_same),
-    "uneven_join": Operation(
+    "segment_between": WorkloadOp(lambda P, x: [P(-x)]),
+    "second_half": WorkloadOp(lambda P, x: [P(x[..., x.shape[-1] // 2 :])], reads=0.5),
+    "join": WorkloadOp(lambda P, x, y: [P(torch.cat([x, y]))], second_shape=_same),
+    "uneven_join": WorkloadOp(
         lambda P, x, y: [P(torch.cat([x, y]))], second_shape=lambda shape, _: (shape[0] // 4 + 1, *shape[1:])
     ),
-    "pad_by_one": Operation(lambda P, x: [P(functional.pad(x, (1, 1, 1, 1)))]),
-    "reshape": Operation(lambda P, x: [P(x.reshape(x.shape[::-1]))]),
+    "pad_by_one": WorkloadOp(lambda P, x: [P(functional.pad(x, (1, 1, 1, 1)))]),
+    "reshape": WorkloadOp(lambda P, x: [P(x.reshape(x.shape[::-1]))]),
 }
 OPERATIONS = {name: replace(op, in_nvfuser=FUSIONS.get(name)) for name, op in _IN_TORCH.items()}
 
 
-def operation_of(op: str) -> Operation:
+def operation_of(op: str) -> WorkloadOp:
     if not is_drawn(op):
         return OPERATIONS[op]
     function, shapes = job_of(op)
-    return Operation(function, others=_others_of(shapes))
+    return WorkloadOp(function, others=_others_of(shapes))

@@ -14,7 +14,7 @@ import torch
 from tma_transpose.perf.cast_jobs import CAST_JOBS
 from tma_transpose.perf.drawn_jobs import draw_job, is_drawn
 from tma_transpose.perf.jobs import JOBS
-from tma_transpose.perf.operations import OPERATIONS, Operation, operation_of
+from tma_transpose.perf.operations import OPERATIONS, WorkloadOp, operation_of
 from tma_transpose.perf.window_jobs import WINDOW_JOBS
 
 SHIPPED = Path(__file__).with_name("workloads.csv")
@@ -49,7 +49,7 @@ class Workload:
         return {"name": self.name, "group": self.group, "op": self.op, "dtype": dtype, "shape": shape, "dims": dims}
 
     @property
-    def operation(self) -> Operation:
+    def operation(self) -> WorkloadOp:
         return operation_of(self.op)
 
     def inputs(self, device: str) -> list[torch.Tensor]:

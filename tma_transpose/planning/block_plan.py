@@ -52,7 +52,7 @@ def plan_blocks(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     kernel = BlockKernel(
         job="cast",
         program=problem.program,
-        recipe=replace(recipe, pad_to=1, stage="all"),
+        recipe=replace(recipe, pad_to=1, phase="all"),
         moves=moves,
         sides=sides,
         offsets=next(iter(with_role(problem, "offsets")), None),
@@ -62,8 +62,8 @@ def plan_blocks(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
         parts=parts,
         has_narrow_warps=any(mask and mask.uncut_length(len(problem.sizes) - 1, SIDE) < SIDE for mask in masks),
     )
-    jobs: list[Job] = ["clear", "measure"] if recipe.measures_first and recipe.stage != "cast" else []
-    jobs += ["cast"] if recipe.stage != "measure" else []
+    jobs: list[Job] = ["clear", "measure"] if recipe.measures_first and recipe.phase != "cast" else []
+    jobs += ["cast"] if recipe.phase != "measure" else []
     maxima = max((problem.span_of(problem.operands[place]) for place in with_role(problem, "maxima")), default=0)
     blocks = {"clear": min(ceil_div(maxima, THREADS), tiles), "measure": tiles, "cast": tiles}
     no_maps = (None,) * len(problem.operands)

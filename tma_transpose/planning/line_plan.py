@@ -19,7 +19,7 @@ def line_length(problem: Problem) -> int | None:
     """The elements that share a scale, if the kernel applies."""
     recipe, columns = problem.recipe, problem.sizes[-1]
     assert recipe is not None
-    if recipe.block not in ("row", "1x128") or (recipe.layouts, recipe.stage) != ("plain", "all"):
+    if recipe.block not in ("row", "1x128") or (recipe.layouts, recipe.phase) != ("plain", "all"):
         return None
     length = recipe.extents[1] or columns
     return None if columns % SUB or length > MAX_LANES * MAX_CHUNKS * SUB or is_column_major(problem) else length

@@ -2,18 +2,23 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import combinations
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from tma_transpose.ir.analysis import Analysis, Result, amax_result
-from tma_transpose.ir.dtypes import DTYPES
-from tma_transpose.ir.expressions import Expressions, TensorInfo, Value
+from tma_transpose.ir.expressions import Expressions, TensorInfo
 from tma_transpose.ir.problem import Scalar, dense_strides
 from tma_transpose.pytorch import shards
-from tma_transpose.pytorch.out_checks import check_out, refuse_overlap
+from tma_transpose.pytorch.cast_checks import (
+    both_orders,
+    check_amax,
+    check_dtypes,
+    check_pair,
+    check_scale,
+    refuse_shared_memory,
+)
 from tma_transpose.pytorch.permute import new_output, transpose
 from tma_transpose.pytorch.portable import (
     REMEMBERED_SHAPES,
@@ -24,10 +29,11 @@ from tma_transpose.pytorch.portable import (
     refuse_array,
     require_tensor,
 )
+from tma_transpose.pytorch.terms import Term
 from tma_transpose.runtime.call import Call
-from tma_transpose.runtime.signature import Signature, bytes_of, dtype_name, info_of, is_lazy, signature
+from tma_transpose.runtime.signature import Signature, dtype_name, info_of, signature
 
-FLOATS = {getattr(torch, name) for name, dtype in DTYPES.items() if dtype.kind == "float"}
+Factor = TypeVar("Factor", Tensor, Term)
 
 
 def cast_transpose(
@@ -51,28 +57,24 @@ def cast_transpose(
     (torch.Size([128, 64]), -6.0, 3.0)
     """
     require_tensor(x)
-    if x.dim() < 2 or x.dtype not in FLOATS or dtype not in FLOATS:
-        raise ValueError(
-            "cast_transpose casts a floating-point tensor of 2 or more dimensions to a floating-point dtype, "
-            f"each with one number in an element, and got {x.dtype} of shape {tuple(x.shape)} to {dtype}"
-        )
+    check_dtypes(x, dtype)
     if isinstance(scale, float) and is_being_fused():  # Dynamo would follow the function anew for each float of an op's
         scale = torch.scalar_tensor(scale, dtype=torch.float64, device="cpu")
     refuse_array(scale, "scale")
     tensor, number = (scale, 1.0) if isinstance(scale, Tensor) else (None, 1.0 if scale is None else float(scale))
     if tensor is not None:
-        _check_scale(x, tensor)
+        check_scale(x, tensor)
     if x.requires_grad or (tensor is not None and tensor.requires_grad):
         x, tensor = x.detach(), None if tensor is None else tensor.detach()
     if amax is not None:
-        _check_amax(x, amax)
+        check_amax(x, amax)
         amax = amax.detach() if amax.requires_grad else amax
     if out is not None:
-        _check_pair(x, dtype, out, pad)
+        check_pair(x, dtype, out, pad)
     elif is_dtensor(x):
         return _cast_shards(x, dtype, tensor, number, amax, pad)
     elif amax is not None or pad:
-        out = [new_output(x, dims, pad, dtype) for dims in _orders(x)]
+        out = [new_output(x, dims, pad, dtype) for dims in both_orders(x)]
     else:
         run = _run if is_direct(x, tensor) else _cast_transpose_op
         results: tuple[Tensor, Tensor] = run(x, dtype, tensor, number)
@@ -85,43 +87,12 @@ def cast_transpose(
     return out[0], out[1]
 
 
-def _orders(x: Tensor) -> tuple[list[int], list[int]]:
-    same = list(range(x.dim()))
-    return same, [*same[:-2], same[-1], same[-2]]
-
-
-def _check_scale(x: Tensor, scale: Tensor) -> None:
-    if scale.device != x.device and (scale.dim() or scale.device.type != "cpu"):
-        raise ValueError(f"scale is on {scale.device}, and x is on {x.device}")
-    if scale.dtype not in FLOATS:
-        raise ValueError(f"scale must be a floating-point tensor, not {scale.dtype}")
-    pairs = zip(reversed(scale.shape), reversed(x.shape), strict=False)
-    if scale.dim() > x.dim() or not all(size == 1 or size == wanted for size, wanted in pairs):
-        raise ValueError(f"scale has shape {tuple(scale.shape)}, which does not broadcast to {tuple(x.shape)}")
-
-
-def _check_amax(x: Tensor, amax: Tensor) -> None:
-    if not isinstance(amax, Tensor) or is_dtensor(amax):
-        raise ValueError(f"amax must be a float32 tensor of one element, not a {type(amax).__name__}")
-    if amax.dtype != torch.float32 or amax.numel() != 1:
-        raise ValueError(f"amax must be a float32 tensor of one element, not {amax.dtype} of shape {tuple(amax.shape)}")
-    if amax.device != x.device:
-        raise ValueError(f"amax is on {amax.device}, and x is on {x.device}")
-
-
-def _check_pair(x: Tensor, dtype: torch.dtype, out: Sequence[Tensor], pad: bool) -> None:
-    if not isinstance(out, tuple | list) or len(out) != 2 or not all(isinstance(one, Tensor) for one in out):
-        raise ValueError("out must be a pair of tensors: the cast, and its transpose")
-    for place, dims in enumerate(_orders(x)):
-        check_out(x, dims, out[place], pad, dtype, f"out[{place}]")
-
-
 def _working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def scaled_cast(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float, saturates: bool = False) -> Tensor:
-    """In PyTorch's operations. `saturates` says that the cast itself does, as a kernel's does to every fp8 but e8m0."""
+def scaled_cast(x: Factor, dtype: torch.dtype, scale: Factor | None, number: float, saturates: bool = False) -> Factor:
+    """`saturates` says that the cast itself does, as a kernel's does to every fp8 but e8m0."""
     working = _working_dtype(x.dtype)
     product = x.to(working) * (number if scale is None else scale.to(working))
     if dtype.itemsize == 1 and (dtype == torch.float8_e8m0fnu or not saturates):
@@ -167,7 +138,7 @@ def _run(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> 
 
 def _run_into(x: Tensor, scale: Tensor | None, number: float, amax: Tensor | None, out: Tensor, out_t: Tensor) -> None:
     written = {"out[0]": out, "out[1]": out_t} | ({} if amax is None else {"amax": amax})
-    _refuse_shared_memory(written)
+    refuse_shared_memory(written)
     scale, number = _on_one_device(x, scale, number)
     targets = signature(out), signature(out_t)
     call = _planned(signature(x), out.dtype, _signature_of(scale), targets, _signature_of(amax))
@@ -179,19 +150,6 @@ def _run_into(x: Tensor, scale: Tensor | None, number: float, amax: Tensor | Non
         amax.clamp_(min=x.float().abs().amax())
     out.copy_(cast)
     out_t.copy_(cast.mT)
-
-
-def _refuse_shared_memory(written: dict[str, Tensor]) -> None:
-    ranges = {}
-    for name, tensor in written.items():
-        refuse_overlap(tensor, name)
-        if is_lazy(tensor):
-            raise ValueError(f"{name} is a lazily negated view. Pass a plain tensor.")
-        if tensor.numel() and not tensor.is_meta:
-            ranges[name] = bytes_of(tensor)
-    for (first, one), (second, other) in combinations(ranges.items(), 2):
-        if one.start < other.stop and other.start < one.stop:
-            raise ValueError(f"{first} and {second} overlap or interleave in memory, and both are written")
 
 
 @lru_cache(REMEMBERED_SHAPES)
@@ -214,31 +172,23 @@ def _analyze(
     dtype: torch.dtype,
 ) -> Analysis:
     """The call's inputs are x, the scale, the two targets and the amax."""
-    shape, working, expressions = tuple(source[0]), dtype_name(_working_dtype(source[2])), Expressions()
-
-    has_amax = amax is not None
-
-    def load(position: int, key: Signature) -> Value:
-        return expressions.cast(expressions.load(position, info_of(key)), working)
-
-    factor = expressions.scalar(Scalar(working, 1)) if scale is None else load(1, scale)
-    product = expressions.apply("mul", [load(0, source), factor], working, shape)
-    if dtype == torch.float8_e8m0fnu:  # the one fp8 type whose cast does not saturate
-        limits = (expressions.constant(limit, working) for limit in (torch.finfo(dtype).min, torch.finfo(dtype).max))
-        product = expressions.apply("clamp", [product, *limits], working, shape)
-    cast = expressions.cast(product, dtype_name(dtype))
+    shape, expressions, has_amax = tuple(source[0]), Expressions(), amax is not None
+    number = Scalar(dtype_name(_working_dtype(source[2])), 1)
+    factor = Term(expressions, expressions.scalar(number) if scale is None else expressions.load(1, info_of(scale)))
+    x = Term(expressions, expressions.load(0, info_of(source))).to(_working_dtype(source[2]))
+    cast = scaled_cast(x, dtype, factor, 1.0, saturates=True).value
     values = cast, expressions.permute(cast, (*range(len(shape) - 2), len(shape) - 1, len(shape) - 2))
     results = [Result(info_of(target), overwrites=place) for place, target in enumerate((out, out_t), 2) if target] or [
         Result(TensorInfo(value.shape, dense_strides(value.shape), dtype_name(dtype))) for value in values
     ]
     stores = [(value, result.tensor) for value, result in zip(values, results, strict=True)]
-    return Analysis(expressions.problem(stores, [load(0, source)] * has_amax), (*results, *[amax_result(4)] * has_amax))
+    return Analysis(expressions.problem(stores, [x.value] * has_amax), (*results, *[amax_result(4)] * has_amax))
 
 
 @torch.library.custom_op("tma_transpose::cast_transpose", mutates_args=())
 def _cast_transpose_op(x: Tensor, dtype: torch.dtype, scale: Tensor | None, number: float) -> tuple[Tensor, Tensor]:
     if scale is not None:
-        _check_scale(x, scale)
+        check_scale(x, scale)
     return _run(x, dtype, scale, number)
 
 
@@ -253,8 +203,8 @@ def _cast_transpose_out_op(
 ) -> None:
     """A stored graph may bring tensors that `cast_transpose` has not seen."""
     if scale is not None:
-        _check_scale(x, scale)
+        check_scale(x, scale)
     if amax is not None:
-        _check_amax(x, amax)
-    _check_pair(x, out.dtype, (out, out_t), False)
+        check_amax(x, amax)
+    check_pair(x, out.dtype, (out, out_t), False)
     _run_into(x, scale, number, amax, out, out_t)

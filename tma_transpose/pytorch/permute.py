@@ -19,11 +19,7 @@ from tma_transpose.pytorch.out_checks import check_out, refuse_overlap
 from tma_transpose.pytorch.portable import REMEMBERED_SHAPES, call_or_none, is_dense, is_dtensor, require_tensor
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, has_memory, info_of, is_lazy, signature
-from tma_transpose.runtime.torch_private import (
-    is_below_autograd,
-    is_observed,
-    is_transformed,
-)
+from tma_transpose.runtime.torch_private import is_below_autograd, is_observed, is_transformed
 
 INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 CHANNELS_LAST = {(torch.channels_last, 4): (0, 2, 3, 1), (torch.channels_last_3d, 5): (0, 2, 3, 4, 1)}

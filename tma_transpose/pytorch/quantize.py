@@ -71,7 +71,7 @@ def _count(offsets: Tensor | None) -> int | None:
 def _stored(x: Tensor, r: Recipe, floor: float, offsets: Tensor | None, maxima: Sequence[Tensor] = ()) -> list[Tensor]:
     if is_direct(x, offsets, *maxima):
         return _run(x, r, floor, offsets, maxima)
-    fields = r.block, r.dtype, r.layouts, r.power_of_two, r.pad_to, r.swizzle, r.stage, r.gap
+    fields = r.block, r.dtype, r.layouts, r.power_of_two, r.pad_to, r.swizzle, r.phase, r.gap
     stored: list[Tensor] = torch.ops.tma_transpose.quantize(x, floor, offsets, list(maxima), *fields)
     return stored
 
@@ -100,10 +100,10 @@ def _quantize_shards(x: Any, recipe: Recipe, floor: float, offsets: Any) -> Quan
     if offsets is not None:
         offsets = (offsets.full_tensor() if is_dtensor(offsets) else offsets) - shards.first_row(x)
     if any(shards.spanned(x, recipe, transposed) for transposed in recipe.measured_layouts):
-        measured = _stored(local, replace(own, stage="measure"), floor, offsets)
+        measured = _stored(local, replace(own, phase="measure"), floor, offsets)
         for transposed, found in zip(recipe.measured_layouts, measured, strict=True):
             maxima.append(shards.largest_over(x, shards.spanned(x, recipe, transposed), found))
-        own = replace(own, stage="cast")
+        own = replace(own, phase="cast")
     pieces = _unpadded(_stored(local, own, floor, offsets, maxima), local.shape, own, groups)
     stand_ins = [torch.empty(shape, device="meta") for shape, _ in recipe.results(x.shape, groups)]
     wholes, joined = _unpadded(stand_ins, x.shape, recipe, groups), []
@@ -118,7 +118,7 @@ def _run(x: Tensor, recipe: Recipe, floor: float, offsets: Tensor | None, maxima
     call = _planned(signature(x), recipe, None if offsets is None else signature(offsets))
     if call is None:
         return quantize_in_torch(x, recipe, floor, offsets, maxima)
-    measured = checked_maxima(x, recipe, offsets, maxima) if recipe.stage == "cast" else ()
+    measured = checked_maxima(x, recipe, offsets, maxima) if recipe.phase == "cast" else ()
     return call([x, floor, offsets, *measured])
 
 
@@ -145,7 +145,7 @@ def _quantize_op(
     power_of_two: bool,
     pad_to: int,
     swizzle: bool,
-    stage: str,
+    stage: str,  # the recipe's phase. Exported programs have it by this name
     gap: int = 0,
 ) -> list[Tensor]:
     fields: Any = block, dtype, layouts, power_of_two, pad_to, swizzle, stage, gap

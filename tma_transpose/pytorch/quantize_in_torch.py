@@ -20,11 +20,11 @@ def quantize_in_torch(
     if recipe.gap and offsets is not None:
         x = x.where(torch.arange(len(x), device=x.device)[:, None] < offsets[-1], 0)
     results = []
-    for place, transposed in enumerate(recipe.measured_layouts if recipe.stage == "measure" else recipe.transposed):
+    for place, transposed in enumerate(recipe.measured_layouts if recipe.phase == "measure" else recipe.transposed):
         blocks = _Blocks(x, recipe, transposed, offsets)
         amax = maxima[: place + 1][-1] if maxima else blocks.maxima(x)
         amax = amax.reshape(recipe.scale_shape(shape, transposed, groups))
-        if recipe.stage == "measure":
+        if recipe.phase == "measure":
             results.append(amax.contiguous())
             continue
         scale, factor = _scales(amax.view(torch.float32).clamp(min=floor), largest, recipe.power_of_two)

@@ -10,10 +10,10 @@ from torch import fx
 from tma_transpose.errors import NoKernels, Unsupported
 from tma_transpose.pytorch.fusing.gradients.attaching import Attach, attach_step, attaching
 from tma_transpose.pytorch.fusing.gradients.backward import Backwards, Derivation
-from tma_transpose.pytorch.fusing.gradients.parts import Graph
+from tma_transpose.pytorch.fusing.gradients.parts import AutogradGraph
 from tma_transpose.pytorch.fusing.gradients.saving import Saving, is_number
 from tma_transpose.pytorch.fusing.planners import DryKernel, Planner
-from tma_transpose.pytorch.fusing.programs import Key, Program, Step, linked
+from tma_transpose.pytorch.fusing.programs import Action, Key, Program, linked
 from tma_transpose.pytorch.fusing.recording import calls
 from tma_transpose.pytorch.fusing.recording.interpreting import Interpreter, State
 from tma_transpose.pytorch.fusing.recording.makers import NOT_PLAIN, NUMBER, describe, input_at
@@ -86,7 +86,7 @@ class Forward:
         return scheduler.finish(mapped(StandIn, scheduler.result_of, results))
 
     def link(self, schedule: Schedule, key: Key) -> Program:
-        def link_attach(attach: Attach) -> Step:
+        def link_attach(attach: Attach) -> Action:
             return attaching(attach, lambda at: partial(self._backwards, key, at, len(attach.nodes[at].handles)))
 
         return linked(schedule, self._planner.forward, link_attach)
@@ -123,13 +123,13 @@ class Forward:
             if interpreter.state != self._state:
                 raise Unsupported("it leaves grad mode or autocast changed")
             results = [_without_sizes(interpreter.values[node]) for node in self.results]
-            graph = Graph(interpreter, list(leaves(StandIn, results)))
+            graph = AutogradGraph(interpreter, list(leaves(StandIn, results)))
             self._end_at_read_views(graph, interpreter.values)
             savings = [Saving(graph, part, keeps_all=not has_no_hooks) for part in graph.parts]
         numbers = [place for place, item in enumerate(described) if item is NUMBER]
         return Derivation(graph, savings, numbers), interpreter, results
 
-    def _end_at_read_views(self, graph: Graph, values: dict[fx.Node, Any]) -> None:
+    def _end_at_read_views(self, graph: AutogradGraph, values: dict[fx.Node, Any]) -> None:
         """A hook on such a view must see all of its gradient, so what reads it takes the real view as an input."""
         own, read = set(self._nodes), set(map(id, graph.read_views))
         handed_out = (node for node in self.results if not all(map(calls.only_reads, node.users.keys() - own)))

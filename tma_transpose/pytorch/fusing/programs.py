@@ -19,22 +19,22 @@ from tma_transpose.pytorch.fusing.recording.outline import Given
 from tma_transpose.pytorch.fusing.recording.scheduling import Apply, Check, Launch, Schedule, Slot
 from tma_transpose.pytorch.fusing.recording.symbolic import in_symbols, in_torch
 from tma_transpose.pytorch.fusing.recording.trees import mapped
+from tma_transpose.runtime.dispatcher_private import without_autocast
 from tma_transpose.runtime.signature import bytes_of
-from tma_transpose.runtime.torch_private import without_autocast
 
 REMEMBERED_SHAPES = 256
 MOST_GENERALIZATIONS = 12  # for one kind of call. Past that, its sizes reach code that takes no symbols.
 RECORDING = threading.RLock()  # a recording may set the default dtype, and two threads must never share a stand-in
 
 Key = tuple[Any, ...]  # descriptions of tensors, integers, Sizes, and constants of other types
-Step = Callable[[list[Any]], None]  # it fills slots
+Action = Callable[[list[Any]], None]  # it fills slots
 Program = Callable[..., Any]
 # From a launch to its kernel, which takes the `arguments` that it lists and gives its results.
 Prepare = Callable[[Launch], Any]
 
 
-def linked(schedule: Schedule, prepare: Prepare, link_other: Callable[[Any], Step] | None = None) -> Program:
-    def link(step: Any) -> Step:
+def linked(schedule: Schedule, prepare: Prepare, link_other: Callable[[Any], Action] | None = None) -> Program:
+    def link(step: Any) -> Action:
         if type(step) is Launch:
             return _launching(step, prepare(step))
         other: Any = {Apply: _applying, Check: _checking}.get(type(step), link_other)
@@ -59,7 +59,7 @@ def _filled(tree: Any, slots: Sequence[Any]) -> Any:
     return mapped(Slot, lambda slot: slots[slot.index], tree)
 
 
-def _launching(launch: Launch, kernel: Any) -> Step:
+def _launching(launch: Launch, kernel: Any) -> Action:
     fixed, sources, results = list(kernel.arguments), launch.sources, [slot.index for slot in launch.results]
     tensors = [(at, sources[one.place].index) for at, one in enumerate(fixed) if type(one) is Given]
     late = [(at, sources[one.source.place].index, one.functions) for at, one in enumerate(fixed) if type(one) is Late]
@@ -80,7 +80,7 @@ def _through(number: Any, function: Callable[[Any], Any]) -> Any:
     return function(number)
 
 
-def _applying(call: Apply) -> Step:
+def _applying(call: Apply) -> Action:
     function, args, keywords, has_gradient, (result,) = *call[:2], dict(call.kwargs), *call[3:]
     is_view = getattr(function, "is_view", False) or function in (operator.getitem, torch.Tensor.detach)
 
@@ -104,7 +104,7 @@ def _applying(call: Apply) -> Step:
     return new if function is torch.empty_strided else step
 
 
-def _checking(check: Check) -> Step:
+def _checking(check: Check) -> Action:
     def step(slots: list[Any]) -> None:
         written, read = _filled(tuple(check), slots)
         if not torch.is_inference_mode_enabled() and any(x.is_inference() for x in written):

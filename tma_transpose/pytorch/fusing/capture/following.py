@@ -21,7 +21,7 @@ from torch import fx
 from torch.utils.module_tracker import ModuleTracker
 
 from tma_transpose.errors import AlwaysNew, Unsupported
-from tma_transpose.pytorch.fusing.capture.graphs import LIBRARIES, PACKAGE, Graph, first_lines, uses_streams
+from tma_transpose.pytorch.fusing.capture.graphs import LIBRARIES, PACKAGE, TracedGraph, first_lines, uses_streams
 from tma_transpose.pytorch.fusing.capture.like_eager import following_like_eager
 from tma_transpose.pytorch.fusing.planners import Planner
 from tma_transpose.pytorch.fusing.programs import Program
@@ -51,7 +51,7 @@ class Follower:
     def __init__(self, fn: Callable[..., Any], planner: Planner) -> None:
         self._copy, self._entry = _entry_to(fn)
         self._name, self._planner = getattr(fn, "__name__", type(fn).__name__), planner
-        self._runners: dict[tuple[Graph, bool, bool], Program] = {}
+        self._runners: dict[tuple[TracedGraph, bool, bool], Program] = {}
         self._changes_objects = False
         self._captures: Counter[CodeType] = Counter()
         self._last_capture: dict[CodeType, list[Exception]] = {}  # the call that made it
@@ -73,11 +73,11 @@ class Follower:
             set_eval_frame(prior)
             CURRENT.reset(token)
 
-    def run(self, graph: Graph, args: Any) -> Any:
+    def run(self, graph: TracedGraph, args: Any) -> Any:
         key = graph, saved_tensor_hooks() is not None, are_hooks_allowed()  # a recording needs some of its own
         return (self._runners.get(key) or self._new_runner(key))(*args)
 
-    def _new_runner(self, key: tuple[Graph, bool, bool]) -> Program:
+    def _new_runner(self, key: tuple[TracedGraph, bool, bool]) -> Program:
         graph, has_hooks, _ = key
         self._changes_objects |= graph.changes_objects
         run = runner([graph.nodes], graph.inputs, graph.results, graph.module, self._planner, keeps_order=has_hooks)
@@ -157,7 +157,7 @@ def _note_change(failure: Any) -> None:
 def _backend(module: fx.GraphModule, _: Any) -> Program:
     if uses_streams(module):
         raise Unsupported("it chooses a stream or records an event, which Dynamo's graph would not")
-    graph = Graph(module)
+    graph = TracedGraph(module)
 
     def run(*args: Any) -> Any:
         if (current := CURRENT.get()) is None:  # a stance of torch.compile's takes any graph that it finds

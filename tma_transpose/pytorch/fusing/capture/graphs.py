@@ -15,7 +15,7 @@ TORCH, PACKAGE = LIBRARIES = torch.__file__.removesuffix("__init__.py"), __file_
 STREAMS = (torch.Stream, torch.Event)
 
 
-class Graph:
+class TracedGraph:
     def __init__(self, module: Any) -> None:
         """It takes a copy, which holds none of Dynamo's fake tensors."""
         graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()

@@ -23,7 +23,8 @@ from tma_transpose.pytorch.fusing.recording.trees import leaves, mapped
 from tma_transpose.pytorch.fusing.segments import Segment
 from tma_transpose.pytorch.joined_casts import interpreted, text_of
 from tma_transpose.pytorch.portable import has_kernels, report
-from tma_transpose.runtime.torch_private import FakeTensorMode, is_mutating, to_copy
+from tma_transpose.runtime.dispatcher_private import is_mutating
+from tma_transpose.runtime.torch_private import FakeTensorMode, to_copy
 
 aten = torch.ops.aten
 VIEWS = "view", "_unsafe_view", "permute", "expand", "slice", "select", "squeeze", "unsqueeze", "alias"
@@ -36,7 +37,7 @@ MOST_STEPS = 200
 STORING = 3
 
 
-class Reach(NamedTuple):
+class Intake(NamedTuple):
     """What a cast would take in, to compute a node."""
 
     steps: frozenset[fx.Node]
@@ -66,7 +67,7 @@ def join_casts(graph: fx.Graph) -> int:
     return len(casts)
 
 
-def _reaches(graph: fx.Graph, casts: set[fx.Node]) -> dict[fx.Node, Reach]:
+def _reaches(graph: fx.Graph, casts: set[fx.Node]) -> dict[fx.Node, Intake]:
     written = {node.args[0] for node in graph.nodes if _name(node) and is_mutating(node.target)}
     joinable, only_cast = set[fx.Node](), set(casts)
     for node in graph.nodes:
@@ -78,13 +79,13 @@ def _reaches(graph: fx.Graph, casts: set[fx.Node]) -> dict[fx.Node, Reach]:
         # Inductor computes the operand of a sum, such as a bias's gradient, on the way.
         if node in joinable and all(user in only_cast or _name(user) == "sum" for user in node.users):
             only_cast.add(node)
-    reaches: dict[fx.Node, Reach] = {}
+    reaches: dict[fx.Node, Intake] = {}
     for node in graph.nodes:
         size, name = _bytes_of(node), _name(node)
         is_stored = (
             name in STORED or name in ("", "view") or not only_cast.issuperset(node.users) or name.startswith("tma_")
         )
-        reaches[node] = Reach(frozenset(), {node: size * (1 if is_stored else STORING)})
+        reaches[node] = Intake(frozenset(), {node: size * (1 if is_stored else STORING)})
         if node not in joinable:
             continue
         sources = [reaches[one] for one in node.all_input_nodes if _goes_on(node, one, reaches[one])]
@@ -94,11 +95,11 @@ def _reaches(graph: fx.Graph, casts: set[fx.Node]) -> dict[fx.Node, Reach]:
         steps = frozenset([node]).union(*(source.steps for source in sources))
         is_cheaper = name in VIEWS or sum(reads.values()) <= size * (STORING if node in only_cast else 1)
         if is_cheaper and len(steps) <= MOST_STEPS:
-            reaches[node] = Reach(steps, reads)
+            reaches[node] = Intake(steps, reads)
     return reaches
 
 
-def _goes_on(node: fx.Node, source: fx.Node, reach: Reach) -> bool:
+def _goes_on(node: fx.Node, source: fx.Node, reach: Intake) -> bool:
     """Whether the source counts. A gather takes its tensors from memory."""
     if not isinstance(value := source.meta.get("val"), Tensor) or _name(node) == "index":
         return False

@@ -22,7 +22,7 @@ from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn
 from tma_transpose.pytorch.fusing.recording.translation import POINTWISE
 from tma_transpose.pytorch.fusing.recording.trees import leaves
 from tma_transpose.pytorch.portable import has_kernels
-from tma_transpose.runtime.torch_private import dispatching_to, is_mutating, whole_dispatcher
+from tma_transpose.runtime.dispatcher_private import dispatching_to, is_mutating, whole_dispatcher
 
 PLAIN_COPIES = ("clone", "_to_copy", "copy", "fill", "zero")
 MANY_ELEMENTS = 2**20  # from here on, eager's kernels lose more on a broadcast than our launch costs

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tma_transpose.pytorch.fusing.gradients.parts import Edge, Graph
+from tma_transpose.pytorch.fusing.gradients.parts import AutogradGraph, Edge
 from tma_transpose.pytorch.fusing.gradients.saving import Saving, is_number
-from tma_transpose.pytorch.fusing.programs import Step
-from tma_transpose.pytorch.fusing.recording.nodes import Source
+from tma_transpose.pytorch.fusing.programs import Action
+from tma_transpose.pytorch.fusing.recording.nodes import Origin
 from tma_transpose.pytorch.fusing.recording.scheduling import Scheduler, Slot
 from tma_transpose.runtime.torch_private import base_of, saved_tensor_hooks
 
@@ -35,7 +35,7 @@ class Attach(NamedTuple):
 
 
 def attach_step(
-    scheduler: Scheduler, graph: Graph, savings: Sequence[Saving], numbers: Sequence[Slot], has_hooks: bool
+    scheduler: Scheduler, graph: AutogradGraph, savings: Sequence[Saving], numbers: Sequence[Slot], has_hooks: bool
 ) -> Attach:
     packed = [place for place, x in enumerate(graph.saved) if has_hooks and not is_number(x)]
     slots: dict[Edge, Slot] = {edge: scheduler.slot_of(x.source()) for edge, x in graph.tensors.items()}
@@ -45,7 +45,7 @@ def attach_step(
         sizes = tuple(like.shape)
         return scheduler.apply(torch.empty_strided, sizes, (0,) * len(sizes), dtype=like.dtype, device=like.device)
 
-    def kept(source: Source) -> Slot:
+    def kept(source: Origin) -> Slot:
         """A view would hold its base, which may be an output of the node that holds the view."""
         return scheduler.apply(Tensor.detach, source) if source.views else scheduler.slot_of(source)
 
@@ -59,7 +59,7 @@ def attach_step(
     return Attach(tuple(nodes), tuple(numbers), tuple(kept(graph.saved[place].source()) for place in packed))
 
 
-def attaching(attach: Attach, backward_of: Callable[[int], Backward]) -> Step:
+def attaching(attach: Attach, backward_of: Callable[[int], Backward]) -> Action:
     nodes = [(backward_of(place), node) for place, node in enumerate(attach.nodes)]
 
     def step(slots: list[Any]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from tma_transpose.errors import KernelFault, Unsupported
 from tma_transpose.pytorch.fusing.gradients.eager import Revealed, eager_gradients
-from tma_transpose.pytorch.fusing.gradients.parts import Edge, Graph, Part
+from tma_transpose.pytorch.fusing.gradients.parts import AutogradGraph, Edge, Subgraph
 from tma_transpose.pytorch.fusing.gradients.saving import Saving
 from tma_transpose.pytorch.fusing.programs import RECORDING, Key, Prepare, Program, Programs, linked
 from tma_transpose.pytorch.fusing.recording.makers import NOT_PLAIN, NUMBER, describe, input_at
@@ -25,11 +25,11 @@ THEN = "then"  # in a key, between that of the forward pass and the backward pas
 
 @dataclass(frozen=True)
 class Derivation:
-    graph: Graph
+    graph: AutogradGraph
     savings: list[Saving]
     numbers: list[int]  # the places among the inputs of those that are numbers
 
-    def of_part(self, place: int) -> tuple[Part, Saving, list[Edge]]:
+    def of_part(self, place: int) -> tuple[Subgraph, Saving, list[Edge]]:
         """With the edge of each output of its node."""
         part, saving = self.graph.parts[place], self.savings[place]
         return part, saving, [*part.outputs, *(self.graph.edges[n] for n in saving.handles)]  # type: ignore[list-item]

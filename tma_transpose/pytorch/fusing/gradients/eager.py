@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tma_transpose.pytorch.fusing.gradients.parts import Edge, Graph, Part
+from tma_transpose.pytorch.fusing.gradients.parts import AutogradGraph, Edge, Subgraph
 from tma_transpose.pytorch.fusing.recording.symbolic import meta
 from tma_transpose.pytorch.fusing.recording.trees import mapped
-from tma_transpose.runtime.torch_private import Hollow, dispatching_to, present_dispatcher, set_signs
+from tma_transpose.runtime.dispatcher_private import Hollow, dispatching_to, present_dispatcher, set_signs
 
 
 class Carrier(Hollow):
@@ -45,7 +45,7 @@ class _Carrying:
 
 
 def eager_gradients(
-    graph: Graph, part: Part, given: Mapping[Edge, Tensor], saved: Mapping[int, Tensor]
+    graph: AutogradGraph, part: Subgraph, given: Mapping[Edge, Tensor], saved: Mapping[int, Tensor]
 ) -> Sequence[Tensor | None]:
     incoming, carriers = mapped(Tensor, Carrier.of, (dict(given), dict(saved)))
     with dispatching_to(_Carrying()):

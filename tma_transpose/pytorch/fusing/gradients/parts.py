@@ -20,19 +20,20 @@ from tma_transpose.pytorch.fusing.recording.interpreting import PYTORCHS_ERRORS,
 from tma_transpose.pytorch.fusing.recording.makers import input_at
 from tma_transpose.pytorch.fusing.recording.recorder import Recorder
 from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn
-from tma_transpose.runtime.torch_private import base_of, without_compiled_autograd
+from tma_transpose.runtime.dispatcher_private import without_compiled_autograd
+from tma_transpose.runtime.torch_private import base_of
 
 Edge = tuple[Any, int]  # a node of autograd's, and the place of one of its outputs
 
 
 @dataclass(eq=False)
-class Part:
+class Subgraph:
     outputs: list[Edge] = field(default_factory=list)  # results, and what later parts start from
     inputs: list[Edge] = field(default_factory=list)
     saved: list[int] = field(default_factory=list)  # among all that eager saves
 
 
-class Graph:
+class AutogradGraph:
     """`tensors` has the edges that are whole inputs or results, and `likes` a tensor of each other output's kind.
 
     `read_views` are the results that are views, and through which another result's gradient would flow unseen.
@@ -55,7 +56,7 @@ class Graph:
             self._try_out(bases, owners)
 
     def gradients(
-        self, part: Part, given: Mapping[Edge, Tensor], unpack: Callable[[int], Tensor], create_graph: bool = False
+        self, part: Subgraph, given: Mapping[Edge, Tensor], unpack: Callable[[int], Tensor], create_graph: bool = False
     ) -> Sequence[Tensor | None]:
         """Of the part's inputs. The caller has chosen a mode, which sees each step."""
         if not given:
@@ -65,10 +66,10 @@ class Graph:
         with self._backward(ends, lambda place: unpack(place) if place in part.saved else self.saved[place]):
             return torch.autograd.grad(outputs, inputs, list(given.values()), True, create_graph, allow_unused=True)
 
-    def _cut(self) -> dict[Any, Part]:
+    def _cut(self) -> dict[Any, Subgraph]:
         """Each node's part, from the results to the inputs."""
-        owners: dict[Any, Part] = {}
-        readers: dict[Any, list[tuple[Part | None, Edge]]] = defaultdict(list)
+        owners: dict[Any, Subgraph] = {}
+        readers: dict[Any, list[tuple[Subgraph | None, Edge]]] = defaultdict(list)
         for edge in self.tensors:
             readers[edge[0]].append((None, edge))
         for node in reversed(_inputs_first(list(readers))):
@@ -76,7 +77,7 @@ class Graph:
             if hasattr(node, "variable"):
                 self.tensors[node, 0] = node.variable
             elif first is None or others:
-                owners[node] = Part(list(dict.fromkeys(edge for _, edge in readers[node])))
+                owners[node] = Subgraph(list(dict.fromkeys(edge for _, edge in readers[node])))
             else:
                 owners[node] = first
             for part, edge in readers[node]:
@@ -87,9 +88,9 @@ class Graph:
                     readers[edge[0]].append((owners[node], edge))
         return owners
 
-    def _try_out(self, bases: Sequence[StandIn], owners: Mapping[Any, Part]) -> None:
+    def _try_out(self, bases: Sequence[StandIn], owners: Mapping[Any, Subgraph]) -> None:
         """One backward pass shows what each part has saved, and that autograd has every derivative."""
-        running: list[Part] = []
+        running: list[Subgraph] = []
 
         def enter(node: Any, gradients: Sequence[Tensor | None]) -> None:
             running.append(owners[node])

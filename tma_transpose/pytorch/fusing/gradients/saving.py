@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from tma_transpose.errors import Unsupported
-from tma_transpose.pytorch.fusing.gradients.parts import Graph, Part
+from tma_transpose.pytorch.fusing.gradients.parts import AutogradGraph, Subgraph
 from tma_transpose.pytorch.fusing.recording.miniatures import layout_of
-from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Source, TorchCall, beneath
+from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Origin, TorchCall, beneath
 from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage
 from tma_transpose.pytorch.fusing.recording.symbolic import hint, meta
 from tma_transpose.pytorch.fusing.recording.trees import mapped
@@ -28,9 +28,9 @@ class Saving:
     output of the real node to stand for them.
     """
 
-    def __init__(self, graph: Graph, part: Part, keeps_all: bool) -> None:
+    def __init__(self, graph: AutogradGraph, part: Subgraph, keeps_all: bool) -> None:
         self._saved = {place: graph.saved[place] for place in part.saved}
-        self.kept: list[tuple[Source, Node]] = []
+        self.kept: list[tuple[Origin, Node]] = []
         self.places: dict[int, int] = {}
         tensors = {place: x for place, x in self._saved.items() if not is_number(x)}
         self.handles = [n for n in tensors if graph.edges[n] is not None and graph.edges[n] not in graph.tensors]
@@ -72,7 +72,7 @@ def is_number(x: StandIn) -> bool:
     return x.home.memory is not None and x.home.memory.is_number
 
 
-def _choose(tensors: dict[int, StandIn], graph: Graph, part: Part) -> tuple[list[int], list[Node]]:
+def _choose(tensors: dict[int, StandIn], graph: AutogradGraph, part: Subgraph) -> tuple[list[int], list[Node]]:
     """The saved tensors to keep, and the reads of others to copy."""
     values = {place: x.read() for place, x in tensors.items()}
     free = [place for place, x in tensors.items() if x.home.memory is not None]
@@ -99,12 +99,12 @@ def _bytes(shape: Sequence[int], dtype: torch.dtype) -> int:
     return prod(hint(tuple(shape)), start=dtype.itemsize)
 
 
-def _is_shared(read: Node, graph: Graph) -> bool:
+def _is_shared(read: Node, graph: AutogradGraph) -> bool:
     """With the caller, who may write it."""
     return read.origin is not None and (read.origin.memory.position is not None or read.origin.memory in graph.results)
 
 
-def _private(read: Node, graph: Graph) -> Source:
+def _private(read: Node, graph: AutogradGraph) -> Origin:
     if read.origin is not None and not _is_shared(read, graph):
         return read.origin
-    return Source(Memory(meta((), (), read.dtype), read.device, made_by=TorchCall(Tensor.clone, (read.origin,))))
+    return Origin(Memory(meta((), (), read.dtype), read.device, made_by=TorchCall(Tensor.clone, (read.origin,))))

@@ -10,8 +10,8 @@ from tma_transpose.pytorch.fusing.recording.miniatures import layout_of
 from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node
 from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage
 from tma_transpose.pytorch.fusing.recording.symbolic import meta
+from tma_transpose.runtime.dispatcher_private import set_signs
 from tma_transpose.runtime.signature import PLAIN_TYPES, signature
-from tma_transpose.runtime.torch_private import set_signs
 
 CPU = torch.device("cpu")
 MAKERS = ("empty", "empty_strided", "zeros", "ones", "full", "scalar_tensor")  # also as new_* and *_like

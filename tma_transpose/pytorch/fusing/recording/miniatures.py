@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tma_transpose.pytorch.fusing.recording.symbolic import meta
 from tma_transpose.pytorch.fusing.recording.trees import leaves, mapped
-from tma_transpose.runtime.torch_private import without_modes
+from tma_transpose.runtime.dispatcher_private import without_modes
 
 REMEMBERED_ANSWERS = 4096
 # A CPU has few kernels for these, so another of their kind answers for them.

@@ -19,7 +19,7 @@ from tma_transpose.pytorch.fusing.recording.nodes import Node, Place, place_of
 from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage, moved, store_if_too_many
 from tma_transpose.pytorch.fusing.recording.symbolic import meta
 from tma_transpose.pytorch.permute import new_output
-from tma_transpose.runtime.torch_private import whole_dispatcher
+from tma_transpose.runtime.dispatcher_private import whole_dispatcher
 
 MOST_UPSAMPLED = 2**20  # along one axis
 # Each part of a short join has its own code. A longer one goes through tables where its parts are alike, and past the

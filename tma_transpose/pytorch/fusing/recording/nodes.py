@@ -17,7 +17,7 @@ USUAL_COST = 5  # instructions, of an operation that the table spells with other
 
 @dataclass(frozen=True, eq=False)
 class TorchCall:
-    """One that PyTorch makes. A tensor among its arguments is a Source; a view's own tensor is not among them."""
+    """One that PyTorch makes. A tensor among its arguments is a Origin; a view's own tensor is not among them."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...] = ()
@@ -44,12 +44,12 @@ class Memory:
         object.__setattr__(self, "is_constant", not is_given and all(one.is_constant for one in beneath))
 
     @property
-    def sources(self) -> list["Source"]:
-        return list(leaves(Source, (self.made_by.args, self.made_by.kwargs))) if self.made_by else []
+    def sources(self) -> list["Origin"]:
+        return list(leaves(Origin, (self.made_by.args, self.made_by.kwargs))) if self.made_by else []
 
 
 @dataclass(frozen=True)
-class Source:
+class Origin:
     memory: Memory
     views: tuple[TorchCall, ...] = ()  # that lead from the whole tensor to this one
 
@@ -97,7 +97,7 @@ class Node:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     operand_dtype: torch.dtype | None = None  # what eager converts a pointwise operation's operands to
     results: Sequence[Memory] = ()  # of a quantize
-    origin: Source | None = None  # the tensor that it reads, if it does no more than that
+    origin: Origin | None = None  # the tensor that it reads, if it does no more than that
 
     @cached_property
     def sources(self) -> list["Node"]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Place, Source, beneath, place_of
+from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Origin, Place, beneath, place_of
 from tma_transpose.pytorch.fusing.recording.symbolic import hint
 
 Numbers = Sequence[int]
@@ -18,7 +18,7 @@ PARTS = struct.Struct("2d")  # of a complex number
 class Write:
     """A new value for an input, or for a view of one."""
 
-    target: Source
+    target: Origin
     place: Place
     value: Node
 
@@ -56,9 +56,9 @@ class Outline:
     (value, cell) for each of those.
     """
 
-    def __init__(self, outputs: Sequence[Memory | Write], amaxes: Sequence[tuple[Source, Node]]) -> None:
+    def __init__(self, outputs: Sequence[Memory | Write], amaxes: Sequence[tuple[Origin, Node]]) -> None:
         self._sizes, self._steps = _Pieces(), _Pieces()
-        self.sources: dict[Source, int] = {}
+        self.sources: dict[Origin, int] = {}
         values = [output.value for output in outputs if output.value is not None]
         nodes, self.device = beneath([*values, *(value for _, value in amaxes)]), values[0].device
         self._places = {node: place for place, node in enumerate(nodes)}
@@ -79,8 +79,8 @@ class Outline:
             return Node, self._places[item]
         if kind is Place:
             return Place, self._sizes[item.sizes], self._steps[item.strides], self._steps[item.start,]
-        if kind is Memory or kind is Source:
-            memory = (source := Source(item) if kind is Memory else item).memory
+        if kind is Memory or kind is Origin:
+            memory = (source := Origin(item) if kind is Memory else item).memory
             facts = memory.device, memory.layout.dim(), memory.layout.dtype, memory.alignment
             kinds = memory.position is not None, memory.is_number
             return Given, self.sources.setdefault(source, len(self.sources)), *facts, *kinds

@@ -17,20 +17,15 @@ from tma_transpose.pytorch.fusing.recording.indexing import INDEXING, gathered, 
 from tma_transpose.pytorch.fusing.recording.makers import Constant, is_maker, made, on_device
 from tma_transpose.pytorch.fusing.recording.miniatures import layout_of
 from tma_transpose.pytorch.fusing.recording.moves import MOVES
-from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Place, Source, TorchCall, place_of
+from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Origin, Place, TorchCall, place_of
 from tma_transpose.pytorch.fusing.recording.numbers import check_numbers
 from tma_transpose.pytorch.fusing.recording.pointwise import CONDITIONS, DIVISIONS, operand_dtype
 from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage, moved
 from tma_transpose.pytorch.fusing.recording.symbolic import meta, viewed
 from tma_transpose.pytorch.fusing.recording.translation import POINTWISE
 from tma_transpose.pytorch.fusing.recording.trees import leaves, mapped
+from tma_transpose.runtime.dispatcher_private import dispatching_to, is_mutating, out_of_place, whole_dispatcher
 from tma_transpose.runtime.signature import has_memory
-from tma_transpose.runtime.torch_private import (
-    dispatching_to,
-    is_mutating,
-    out_of_place,
-    whole_dispatcher,
-)
 
 
 class Recorder:
@@ -38,7 +33,7 @@ class Recorder:
 
     def __init__(self, takes_device: Callable[[torch.device], bool], takes_anything: bool = False) -> None:
         self.takes_device, self._takes_anything = takes_device, takes_anything
-        self.amaxes: list[tuple[Source, Node]] = []  # each cell, and what it is raised to the largest of
+        self.amaxes: list[tuple[Origin, Node]] = []  # each cell, and what it is raised to the largest of
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -133,7 +128,7 @@ class Recorder:
         if is_view and not (self._takes_anything or op is Tensor.to):
             raise Unsupported("it gives a view, and does not say so")
         call = TorchCall(op, *mapped(StandIn, StandIn.source, (args, kwargs)))
-        whole = Source(Memory(meta((), (), torch.bool), device, made_by=call))
+        whole = Origin(Memory(meta((), (), torch.bool), device, made_by=call))
 
         def result(like: Tensor, *views: TorchCall) -> StandIn:
             layout = meta(like.shape, like.stride(), like.dtype)

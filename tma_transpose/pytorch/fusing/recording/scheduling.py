@@ -14,13 +14,13 @@ from torch import Tensor
 
 from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.pytorch.fusing.recording.makers import Constant
-from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Source, TorchCall, beneath, place_of
+from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Origin, TorchCall, beneath, place_of
 from tma_transpose.pytorch.fusing.recording.outline import Forms, Outline, Write
 from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn
 from tma_transpose.pytorch.fusing.recording.symbolic import hint
 from tma_transpose.pytorch.fusing.recording.trees import leaves, mapped
 
-Amax = tuple[Source, Node]
+Amax = tuple[Origin, Node]
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Scheduler:
             own = {write.target.memory for write in writes}
             if any(cell.memory in self._rounds or cell.memory in own for cell, _ in amaxes):
                 raise Unsupported("it computes with the tensor that holds its amax")
-            read = (Source(memory) for memory in self._rounds if memory.position is not None and memory not in own)
+            read = (Origin(memory) for memory in self._rounds if memory.position is not None and memory not in own)
             slots = tuple(map(self.slot_of, changed))
             self.steps.append(Check(slots, tuple(self.slot_of(x) for x in read if not x.memory.is_number)))
         in_round = defaultdict(list)
@@ -95,7 +95,7 @@ class Scheduler:
         if changed:
             self.apply(torch.autograd.graph.increment_version, slots)
 
-    def slot_of(self, source: Source, has_gradient: bool = False) -> Slot:
+    def slot_of(self, source: Origin, has_gradient: bool = False) -> Slot:
         memory = source.memory
         slot = self._slots[memory] if memory.position is None else Slot(memory.position)
         for view in source.views:
@@ -129,7 +129,7 @@ class Scheduler:
         return Slot(self._count - 1)
 
     def _call(self, call: TorchCall, first: tuple[Slot, ...] = (), has_gradient: bool = False) -> Slot:
-        args, kwargs = _frozen(mapped(Source, self.slot_of, (call.args, list(call.kwargs.items()))))
+        args, kwargs = _frozen(mapped(Origin, self.slot_of, (call.args, list(call.kwargs.items()))))
         self.steps.append(Apply(call.function, (*first, *args), kwargs, has_gradient, (slot := self._new_slot(),)))
         return slot
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.problem import MAX_OPERANDS, dense_strides, overlaps_itself
-from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Place, Source, TorchCall, place_of
+from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Origin, Place, TorchCall, place_of
 from tma_transpose.pytorch.fusing.recording.symbolic import hint, meta
-from tma_transpose.runtime.torch_private import Hollow
+from tma_transpose.runtime.dispatcher_private import Hollow
 
 # Past these a value goes through memory, and the next kernel starts from there. Stencils multiply the moves of a
 # tensor, and both planning and compiling take the square of a program's length.
@@ -86,8 +86,8 @@ class StandIn(Hollow):
         new.home, new.layout_, new.views = home, layout, views
         return new
 
-    def source(self) -> Source:
-        return Source(self.home.in_memory(), self.views)
+    def source(self) -> Origin:
+        return Origin(self.home.in_memory(), self.views)
 
     def stored(self, layout: Tensor | None = None) -> "StandIn":
         """One that reads as a plain load. With a layout it is a copy."""

@@ -14,7 +14,7 @@ from torch import SymInt, Tensor
 
 from tma_transpose.ir.symbols import Symbol
 from tma_transpose.pytorch.fusing.recording.trees import leaves, mapped
-from tma_transpose.runtime.torch_private import without_modes
+from tma_transpose.runtime.dispatcher_private import without_modes
 
 META = torch.device("meta")
 aten = torch.ops.aten
