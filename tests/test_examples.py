@@ -13,6 +13,8 @@ import tma_transpose as tt
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL) for page in PAGES}
+# The README's lines for nvFuser need a fusion, which the flag's page defines.
+SNIPPETS["flag.md"].append(SNIPPETS["README.md"].pop())
 CALLS = [name for name in tt.__all__ if inspect.isfunction(getattr(tt, name))]
 DOCSTRINGS = {name: getattr(tt, name).__doc__ for name in (*CALLS, "TransposeParams")} | {
     f"{package}.{name}": getattr(getattr(tt, package), name).__doc__
@@ -72,6 +74,26 @@ def test_model_layouts(tmp_path):
     assert len(re.findall(r"\d ms for a batch", run_example("model_layouts.py", tmp_path))) == 2
 
 
+def test_whole_models(tmp_path):
+    pytest.importorskip("timm")
+    code = f"import sys; sys.argv[1:] = ['test_vit']\n{(ROOT / 'examples/whole_models.py').read_text()}"
+    assert re.search(r"of which \d+% in copies; \S+ ms fused; \S+ ms with channels_last", run_python(code, tmp_path))
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {"", *(re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings)}
+
+    pages = [*PAGES, ROOT / "CHANGELOG.md"]
+    links = [(page, *found) for page in pages for found in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text())]
+    targets = [((page.parent / file).resolve() if file else page, anchor) for page, file, anchor in links]
+    broken = [
+        (file, anchor) for file, anchor in targets if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert len(links) > 40 and broken == []
+
+
 def test_sweep_tiles(tmp_path):
     assert "8192 8192" in run_example("sweep_tiles.py", tmp_path)
     assert (tmp_path / "tiles_heat.png").read_bytes().startswith(b"\x89PNG")
@@ -85,7 +107,7 @@ def test_the_manuals_snippets(page, tmp_path):
     assert run_python("\n".join([*SNIPPETS[page], "print('the end')"]), tmp_path).endswith("the end")
 
 
-@pytest.mark.parametrize("page", ["README.md", "fp8.md", "fuse.md", "quantize.md"])
+@pytest.mark.parametrize("page", ["README.md", "transposes.md", "fp8.md", "fuse.md", "quantize.md"])
 def test_the_snippets_of_the_pytorch_calls_also_hold_on_a_cpu(page, tmp_path):
     """There PyTorch gives the values, so this checks the calls and not the kernels."""
     code = "\n".join([*SNIPPETS[page], "print('the end')"]).replace('"cuda"', '"cpu"')

@@ -17,7 +17,7 @@ VARIABLE = "TMA_TRANSPOSE_COSTS"
 FORMAT_VERSION = 1
 Costs = Mapping[str, float]
 
-# A fit to a sweep on an H100, which docs/performance.md describes. "small" is of tensors that fit in L2.
+# A fit to a sweep on an H100, which docs/scheduler.md describes. "small" is of tensors that fit in L2.
 FITTED: Costs = {
     # The tile kernel's rows.
     "short_row": 0.12,  # of an input, for what it lacks of 256 bytes
