@@ -47,7 +47,7 @@ def demo() -> None:
         typer.echo(f"{_explained(operation.function(workload.dims), inputs)}\n")
         nvrtc.library()  # without which `explain` compiles nothing
         typer.echo("The validators passed it, and NVRTC compiled it.")
-        options.say_if_left_out("the flag and stock nvFuser")
+        options.say_if_left_out("nvFuser, with and without the flag")
         if why_no_nvfuser() is None:
             name = _explained(operation.definition(workload.dims, inputs), inputs).kernel_name
             typer.echo(f"For the flag, nvFuser scheduled the same plan, as {name}.")

@@ -34,12 +34,12 @@ class CudaError(RuntimeError):
 
 
 class KernelFault(RuntimeError):
-    """A fault of this package: its own plan is not valid, or did not render or compile."""
+    """A bug of this package: its own plan is not valid, or did not render or compile."""
 
     @classmethod
     def to_report(cls, cause: Exception | str, facts: str) -> "KernelFault":
-        return cls(f"{cause}\nThis is a fault of tma_transpose. Please report it with: {facts}")
+        return cls(f"{cause}\nThis is a bug in tma_transpose. Please report it with: {facts}")
 
 
 class FaultWarning(UserWarning):
-    """A KernelFault sent a call to PyTorch, or to stock nvFuser."""
+    """A call met a KernelFault, and let PyTorch or nvFuser do the work."""

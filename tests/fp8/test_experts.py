@@ -91,7 +91,7 @@ def test_a_routed_step_never_waits_for_the_gpu(request):
         ({"offsets": torch.tensor([1, 2, 4])}, "offsets 2 integers"),
         ({"offsets": torch.tensor([1.0, 4.0])}, "offsets 2 integers"),
         ({"weight": torch.ones(32, 16)}, r"\(G, N, K\)"),
-        *(({"offsets": torch.tensor(ends)}, "offsets must rise") for ends in ([3, 2], [-1, 4], [2, 5])),
+        *(({"offsets": torch.tensor(ends)}, "offsets must not decrease") for ends in ([3, 2], [-1, 4], [2, 5])),
     ],
 )
 def test_bad_input_names_its_cause(change, message):

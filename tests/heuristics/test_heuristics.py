@@ -263,7 +263,7 @@ def test_an_older_gpu_is_refused():
 def test_limits_are_refused_before_planning():
     expressions, tensor = Expressions(), TensorInfo((64, 64), (64, 1), "float32")
     stores = [(expressions.load(place, tensor), tensor) for place in range(65)]
-    with pytest.raises(tt.Unsupported, match="130 tensors, or different moves of them, and the limit is 128"):
+    with pytest.raises(tt.Unsupported, match="130 tensors, or different views of them, and the limit is 128"):
         Analysis(expressions.problem(stores), ())
 
 

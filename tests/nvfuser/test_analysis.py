@@ -34,7 +34,7 @@ DECLINED = {
     "no transposed output": lambda x: ops.max(ops.abs(x), [0, 1]),
     "is a view": lambda x: [P(x), T(x)],
     "not a transpose": lambda x: ops.neg(T(x)),
-    "neither pointwise nor a move": lambda x: P(ops.cumsum(x, 0)),
+    "neither pointwise nor a rearrangement": lambda x: P(ops.cumsum(x, 0)),
 }
 
 

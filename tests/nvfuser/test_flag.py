@@ -101,8 +101,8 @@ def test_other_options_are_honoured_or_left_to_nvfuser():
 @pytest.mark.parametrize(
     ("variable", "value", "cause"),
     [
-        ("NVFUSER_DUMP", "launch_param", "only stock nvFuser can honour NVFUSER_DUMP"),
-        ("NVFUSER_MAX_REG_COUNT", "64", "only stock nvFuser can honour NVFUSER_MAX_REG_COUNT"),
+        ("NVFUSER_DUMP", "launch_param", "own schedulers can honour NVFUSER_DUMP"),
+        ("NVFUSER_MAX_REG_COUNT", "64", "own schedulers can honour NVFUSER_MAX_REG_COUNT"),
         ("NVFUSER_PROF", "enable.nocupti", "profiler is on"),
     ],
 )

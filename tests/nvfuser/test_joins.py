@@ -97,8 +97,8 @@ def test_results_that_share_only_a_broadcast_input(shape, kernel, device, flag, 
 def test_the_flag_declines_scattered_loads_and_schedule_takes_them(shape, device, launches):
     x = torch.randn(shape, device=device)
     fd = define(lambda x: P(ops.reshape(ops.permute(x, [1, 0]), list(shape))), x)
-    assert "stock nvFuser is faster" in tt.explain(fd, [x]).reason
-    with pytest.raises(tt.Unsupported, match="stock nvFuser is faster"):
+    assert "own kernel is faster" in tt.explain(fd, [x]).reason
+    with pytest.raises(tt.Unsupported, match="own kernel is faster"):
         _prepare(fd, [x], None, (), ())
     assert_identical(*tt.schedule(fd, [x])(x), T(x.T.reshape(shape)))
     assert_one_kernel_with_windows(launches)

@@ -178,7 +178,7 @@ def test_an_empty_tensor_leaves_the_cell_alone(device):
         (lambda q, t: {"out": (q, t.to("meta"))}, r"out\[1\] has device"),
         (lambda q, t: {"out": (q, q.T)}, r"out\[0\] and out\[1\] overlap"),
         (lambda q, t: {"out": (q, t[:1].expand(6, 4))}, r"out\[1\] has strides"),
-        (lambda q, t: {"pad": True}, "pad=True sets the pitch"),
+        (lambda q, t: {"pad": True}, "pad=True sets the strides"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -64,7 +64,7 @@ def _width_of(layer: nn.Linear) -> int:
 def _why_not(layer: nn.Linear, recipe: str, least_width: float) -> str | None:
     shape, unit = f"{layer.in_features} x {layer.out_features}", RECIPES[recipe].unit
     if type(layer) not in (nn.Linear, Linear) or "forward" in vars(layer):
-        return f"it is a {type(layer).__name__} with ways of its own"
+        return f"it is a {type(layer).__name__} with its own forward or parametrization"
     if layer.weight.dtype not in SOURCES or not (type(layer.weight) in PLAIN_TYPES or is_dtensor(layer.weight)):
         return f"its weight is a {type(layer.weight).__name__} of {layer.weight.dtype}"
     if layer.in_features % unit or layer.out_features % unit:

@@ -31,5 +31,8 @@ def grouped_linear(x: Tensor, weight: Tensor, offsets: Tensor, *, recipe: str = 
             f"and {offsets.dtype} of shape {tuple(offsets.shape)} on {offsets.device}"
         )
     starts = torch.cat([offsets.new_zeros(1), offsets[:-1]])
-    assert_async(((starts <= offsets) & (offsets <= x.shape[0])).all(), "offsets must rise, from 0 to x's rows at most")
+    assert_async(
+        ((starts <= offsets) & (offsets <= x.shape[0])).all(),
+        "offsets must not decrease, and must lie between 0 and the number of rows of x",
+    )
     return applied(x, weight, None, offsets.int().contiguous(), recipe, dtype)

@@ -9,7 +9,7 @@ from tma_transpose.pytorch.portable import require_tensor
 
 
 class Routing(NamedTuple):
-    """A row is one token's place among one expert's. The gradients of `gather` and `combine` take no atomics."""
+    """Tokens sorted by expert, with one row for each choice. Neither `gather` nor `combine` needs atomics."""
 
     tokens: Tensor  # the token of each row, or -1 for padding
     offsets: Tensor  # each expert's end row

@@ -38,7 +38,7 @@ def choose_blocks(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transp
     batches = SUB if loads_by_rows(parts, moves) else 1
     loaded = stored + max(sum(registers_of(moves[n]) for n in part.program.loads) for part in parts) // batches
     if loaded > SPILLING_REGISTERS and any(operand.window for operand in problem.inputs):
-        raise Unsupported("its pads or joins would load more before `quantize` than a thread's registers hold")
+        raise Unsupported("the pads or concatenations before `quantize` need more registers than a thread has")
     holds_floats = problem.program.steps[problem.program.results[-1]].dtype == "float32"
     # Blocks that follow the input are 2 points faster. But where lines cut sectors, neighbours have to complete them
     # while they are in L2: 16 points.

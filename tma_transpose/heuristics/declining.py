@@ -25,11 +25,11 @@ def refuse_if_two_kernels_are_cheaper(problem: Problem, gpu: Gpu) -> None:
 def refuse_if_stock_is_faster(problem: Problem, gpu: Gpu) -> None:
     """Stock nvFuser's pointwise kernel takes elements in any order, and fills its blocks whatever the shape."""
     if 4 * sum(map(problem.bytes_of, _scattered(problem))) > problem.moved_bytes >= LAUNCH_BOUND_BYTES:
-        raise Unsupported("a reshape across a transpose scatters its loads, so stock nvFuser is faster")
+        raise Unsupported("a reshape across a transpose scatters its loads, so nvFuser's own kernel is faster")
     *batch, rows, columns = along_output(problem).sizes
     is_tiny = prod(batch) > gpu.multiprocessors and problem.moved_bytes < MIN_MATRIX_BYTES * prod(batch)
     if is_tiny and any(o.role == "mask" for o in problem.inputs) and "runs" not in methods_for(problem, gpu):
-        raise Unsupported(f"it pads or joins a small batch of {rows} x {columns} matrices, too small to fill a block")
+        raise Unsupported(f"it pads or concatenates a few {rows} x {columns} matrices, too small to fill a block")
 
 
 def _scattered(problem: Problem) -> list[Operand]:

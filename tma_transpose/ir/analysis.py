@@ -26,7 +26,7 @@ class Analysis:
 
     def __post_init__(self) -> None:
         if (count := len(self.problem.operands)) > MAX_OPERANDS:
-            raise Unsupported(f"it has {count} tensors, or different moves of them, and the limit is {MAX_OPERANDS}")
+            raise Unsupported(f"it has {count} tensors, or different views of them, and the limit is {MAX_OPERANDS}")
 
 
 def amax_result(position: int) -> Result:

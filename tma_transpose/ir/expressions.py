@@ -132,7 +132,7 @@ class Expressions:
         copies: dict[int, int] = {}
         beneath = self._beneath(value.node)
         if (loads := sum(bool(self._nodes[number].chain) for number in beneath)) > MAX_LOADS:
-            raise Unsupported(f"it has {loads} or more moves of its tensors, and the limit is {MAX_OPERANDS}")
+            raise Unsupported(f"it reads its tensors in {loads} or more ways, and the limit is {MAX_OPERANDS}")
         for number in beneath:
             node = self._nodes[number]
             step = replace(node.step, sources=tuple(copies[source] for source in node.step.sources))
@@ -254,9 +254,7 @@ class Expressions:
             else:
                 done[pending.pop()] = None
         if len(done) > MAX_STEPS:
-            raise Unsupported(
-                f"its moves repeat its arithmetic, to more than the {MAX_STEPS} steps that a kernel takes"
-            )
+            raise Unsupported(f"it computes values for several places, in more than the {MAX_STEPS} steps of a kernel")
         return list(done)
 
 

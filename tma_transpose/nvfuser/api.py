@@ -17,7 +17,7 @@ if why_no_nvfuser() is None:
 
 
 def install() -> None:
-    """Teach `execute` the option. Call it before importing nvfuser_direct, which may need the ABI patch.
+    """Lets `execute` take the option "tma_transpose". Call it before importing nvfuser_direct.
 
     >>> tt.install()
     >>> from nvfuser_direct import DataType, FusionDefinition
@@ -35,7 +35,7 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Restore stock `execute`.
+    """Restores nvFuser's own `execute`.
 
     >>> tt.install()
     >>> tt.uninstall()

@@ -188,4 +188,4 @@ def _read_operation(expression: Val) -> FusionOp:
     if name == "CatOp":  # its inputs are the parts, each padded to the whole
         pads = [ir.op_inputs(source.definition()) for source in sources]
         return view("cat", (ir.formula(width) for pad in pads for width in pad[2:]), [pad[0] for pad in pads])
-    raise Unsupported(REFUSALS.get(name, f"it has a {name}, which is neither pointwise nor a move"))
+    raise Unsupported(REFUSALS.get(name, f"it has a {name}, which is neither pointwise nor a rearrangement"))

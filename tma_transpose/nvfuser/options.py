@@ -29,11 +29,11 @@ def compiler_options(enable: tuple[str, ...], disable: tuple[str, ...]) -> tuple
     Like nvFuser, this reads the environment once.
     """
     if variable := next(filter(listed_options, STOCK_VARIABLES), None):
-        raise Unsupported(f"only stock nvFuser can honour {variable}")
+        raise Unsupported(f"only nvFuser's own schedulers can honour {variable}")
     flags: set[str] = set()
     for known, options, variable in ((ENABLED, enable, "NVFUSER_ENABLE"), (DISABLED, disable, "NVFUSER_DISABLE")):
         for option in (*options, *listed_options(variable)):
             if option not in known:
-                raise Unsupported(f"only stock nvFuser can honour the option {option!r}")
+                raise Unsupported(f"only nvFuser's own schedulers can honour the option {option!r}")
             flags.update(known[option])
     return tuple(sorted(flags))

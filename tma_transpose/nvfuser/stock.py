@@ -76,7 +76,7 @@ def output_shardings(cache: Any) -> Any:
             cache.get_most_recent_scheduled_ir()
         except RuntimeError as error:
             raise RuntimeError(
-                f"the `{OPTION}` option took this fusion, so stock nvFuser has no shardings for it. "
+                f"the `{OPTION}` option took this fusion, so nvFuser has no shardings for it. "
                 "Execute it once without the option."
             ) from error
     return _stock_shardings(cache)

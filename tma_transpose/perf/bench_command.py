@@ -34,10 +34,10 @@ def bench(
     training: Annotated[bool, typer.Option("--training", help="Time a training step in fp8 instead.")] = False,
     seed: Annotated[int | None, typer.Option(help="Which workloads --random draws; 0 by default.")] = None,
     fused: Annotated[bool, typer.Option("--fused", help="Give the workloads of --random arithmetic.")] = False,
-    jobs: Annotated[bool, typer.Option("--jobs", help="Have --random draw pads, joins, rolls and steps.")] = False,
+    jobs: Annotated[bool, typer.Option("--jobs", help="Have --random draw pads, rolls, cats and slices.")] = False,
     segment_set: Annotated[
         bool,
-        typer.Option("--segment-set", help="Run the form of nvFuser's own benchmark, flag against stock, instead."),
+        typer.Option("--segment-set", help="Time nvFuser's own benchmark with and without the flag instead."),
     ] = False,
 ) -> None:
     """Time our kernel and its peers, as shares of a plain copy."""

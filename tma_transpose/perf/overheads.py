@@ -50,7 +50,7 @@ def measure_overheads() -> pd.DataFrame:
     pairs = {"flag": (calls["flag"], calls["nvfuser"])} if "flag" in calls else {}
     rows = []
     for name, pair in (pairs | repeated_calls("cuda") | calls_with_new_lengths("cuda")).items():
-        against, seconds = "stock execute" if name == "flag" else "eager", host_seconds(dict(enumerate(pair)))
+        against, seconds = "plain execute" if name == "flag" else "eager", host_seconds(dict(enumerate(pair)))
         rows.append((f"host time of {name}, us", seconds[0] * 1e6, against, seconds[1] * 1e6))
     for name, (our_seconds, eager_seconds) in _warm_start().items():
         rows.append((f"500 new lengths of {name}, from disk, ms", our_seconds * 1e3, "eager", eager_seconds * 1e3))

@@ -83,7 +83,7 @@ def map_axes(operand: Operand) -> list[int]:
 def tma_obstacle(problem: Problem, operand: Operand, gpu: Gpu) -> str | None:
     """Why TMA cannot move an operand of an arranged problem, whatever the tile."""
     if operand.window:
-        return f"{operand.name}: its moves come to more than strides"
+        return f"{operand.name}: it is padded or rearranged in a way that strides cannot describe"
     if not operand.is_tiled:
         return f"{operand.name}: it is broadcast, and a TMA box would fill the repeats with zeros"
     narrowest = map_of(operand, problem.sizes, map_axes(operand), [max(VECTOR_BYTES // operand.itemsize, 1)])

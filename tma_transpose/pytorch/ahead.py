@@ -20,8 +20,8 @@ def compile_ahead(
     """Calls `fn` with each length in turn, so that later calls with these shapes compile nothing.
 
     `inputs` are its arguments at any length. `dim` is the axis that changes: one for every tensor, or one for each
-    input, with None for those that stay as they are. The others become zeros, with their dtype, their order of
-    axes and their gaps. If one requires a gradient, the backward pass runs too, and leaves every `.grad` alone.
+    input, with None for those that stay as they are. The changing ones are replaced by zeros of the same
+    dtype and layout. If one requires a gradient, the backward pass runs too, and leaves every `.grad` alone.
 
     >>> x = torch.randn(100, 64, device="cuda")
     >>> tt.compile_ahead(lambda x: tt.quantize(x, (1, 128)), [x], range(16, 129, 16))

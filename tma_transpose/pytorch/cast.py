@@ -48,8 +48,8 @@ def cast_transpose(
     """Returns `q = (x * scale).to(dtype)` and `q.mT`, both contiguous. There is no gradient.
 
     The product is taken in float32, or in float64 for such an `x`, and saturates on its way to fp8.
-    `scale` is a number, or a tensor that broadcasts to `x`. `amax`, a float32 tensor of one element, is raised to
-    the largest `x.abs()`. `out` receives the pair of results, and `pad` rounds both pitches up to 16 bytes.
+    `scale` is a number, or a tensor that broadcasts to `x`. `amax`, a float32 tensor of one element, becomes
+    `max(amax, x.abs().max())`. `out` receives the pair of results, and `pad` starts their rows on 16-byte bounds.
 
     >>> x, amax = torch.full((64, 128), -3.0, device="cuda"), torch.zeros(1, device="cuda")
     >>> q, q_t = tt.cast_transpose(x, torch.float8_e4m3fn, scale=2.0, amax=amax)
@@ -104,7 +104,7 @@ def _cast_shards(
     x: Any, dtype: torch.dtype, scale: Tensor | None, number: float, amax: Tensor | None, pad: bool
 ) -> tuple[Tensor, Tensor]:
     if pad:
-        raise ValueError("pad=True does not apply to a DTensor, whose shards each have their own pitch")
+        raise ValueError("pad=True does not apply to a DTensor, whose shards each have their own strides")
     x = shards.without_partial_sums(x)
     own = number if scale is None else shards.local_part(scale, x)
     largest = None if amax is None else torch.zeros_like(amax)

@@ -10,7 +10,7 @@ from tma_transpose.pytorch.portable import is_dtensor, require_tensor
 def check_out(x: Tensor, dims: list[int], out: Tensor, pad: bool, dtype: torch.dtype, name: str = "out") -> None:
     require_tensor(out, name)
     if pad:
-        raise ValueError("pad=True sets the pitch of a new output, and out= has its own. Give one of them.")
+        raise ValueError("pad=True sets the strides of a new output, and out= has its own. Give one of them.")
     if is_dtensor(x) or is_dtensor(out):
         raise ValueError("out= does not take a DTensor. Pass the local shards.")
     for what, found, wanted in (

@@ -28,8 +28,8 @@ CHANNELS_LAST = {(torch.channels_last, 4): (0, 2, 3, 1), (torch.channels_last_3d
 def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: bool = False) -> Tensor:
     """`x.permute(dims).contiguous()`, and never a view.
 
-    `out` receives the result; it may have any strides, and may overlap `x`. `pad` rounds the pitch of a new
-    output up to 16 bytes, and leaves the padding unwritten.
+    `out` receives the result; it may have any strides, and may overlap `x`. `pad` starts each row of a new
+    output on a multiple of 16 bytes, and leaves the padding unwritten.
 
     >>> y = tt.permute(torch.randn(8, 64, 32, device="cuda"), (2, 0, 1))
     >>> y.shape, y.is_contiguous()
@@ -185,7 +185,7 @@ def _permute_shards(x: Any, dims: list[int], pad: bool) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate
 
     if pad:
-        raise ValueError("pad=True does not apply to a DTensor, whose shards each have their own pitch")
+        raise ValueError("pad=True does not apply to a DTensor, whose shards each have their own strides")
     view = x.permute(dims)  # torch's sharding rule gives the placements, and moves nothing
     local = x.to_local(grad_placements=[Replicate() if place.is_partial() else place for place in x.placements])
     strides = _output_strides(view.shape, x.element_size(), False)

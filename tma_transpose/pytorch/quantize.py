@@ -45,7 +45,7 @@ def quantize(
     """Casts the matrices of `x` to fp8, with a scale for each block. There is no gradient.
 
     `block` is "tensor", "row", (1, 128), (128, 128) or (1, 32), and `layouts` is "both", "plain" or "transposed".
-    `(data_t, scale_t)` is what `(data, scale)` would be for `x.mT`. `pad_to` adds zero rows up to that multiple.
+    `(data_t, scale_t)` is `x.mT`, quantized. `pad_to` adds zero rows up to that multiple.
     `offsets` has the end row of each group of tokens, and no scale spans two groups. docs/quantize.md has the rest.
 
     >>> q = tt.quantize(torch.randn(256, 384, device="cuda"), (1, 128))

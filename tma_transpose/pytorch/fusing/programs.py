@@ -111,7 +111,7 @@ def _checking(check: Check) -> Action:
             raise Unsupported("it writes into a tensor of inference mode")
         ours, others = ([bytes_of(x) for x in tensors if not x.is_meta] for tensors in (written, read))
         if any(a.start < b.stop and b.start < a.stop for a, b in (*combinations(ours, 2), *product(ours, others))):
-            raise Unsupported("a tensor that it writes lies in another of its tensors")
+            raise Unsupported("it writes a tensor that shares memory with another of its inputs")
 
     return step
 

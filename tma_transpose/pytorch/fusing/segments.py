@@ -35,7 +35,7 @@ def runner(
             steps.append(step)
             continue
         if not step.is_faster:
-            cause = "one of eager's kernels is as fast. strict=True takes ours"
+            cause = "eager's own kernel is as fast. Pass strict=True to use ours"
             refusals.append(NoKernels(f"{calls.described(step.last)}: {cause}"))
         steps += [Segment(step, root, planner, keeps_order)] if step.is_faster or planner.only_asks else step.nodes
     run = assembled(steps, inputs, results, root)

@@ -109,7 +109,7 @@ class Follower:
             self._captures[code] += is_new_call
             self._last_capture[code], self._copy.captures = refusals, self._copy.captures + 1
         elif code is self._copy.code or (entries is not None and answer.apply_to_code):
-            return self._leave(code, "it finds no way through this Python", refusals)
+            return self._leave(code, "it cannot trace this Python", refusals)
         return answer
 
     def _leave(self, code: CodeType, cause: str, refusals: list[Exception]) -> Any:

@@ -101,7 +101,7 @@ def _step(step: Callable[..., Any], tracer: Any) -> Any:
     goes_on = step(tracer)
     made = [node for node in _newest(graph, before) if node.op.startswith("call") and not calls.changes_state(node)]
     if made and goes_on and graph is tracer.output.root_tracer.graph and _is_in_a_try(tracer):
-        raise dynamo.GraphBreak("an error in a graph would pass its `try` or `with` by")
+        raise dynamo.GraphBreak("an error in a fused kernel would skip this `try` or `with`")
     if made and made[0].target is getattr and calls.is_recordable(made[0]) and tracer.stack:
         tracer.stack[-1].source = None  # or `x.T` would be taken again after the graph, in that grad mode
     return goes_on
@@ -191,7 +191,7 @@ def _call(call: Callable[..., None], tracer: Any, function: Any, *arguments: Any
     if isinstance(callee, LazyModuleMixin):
         raise dynamo.GraphBreak("Dynamo would draw a lazy module's weights, and then set the generator back")
     if callee is torch.cuda.is_current_stream_capturing:
-        raise dynamo.GraphBreak("its answer changes with no sign that Dynamo would see")
+        raise dynamo.GraphBreak("its result can change without Dynamo noticing")
     if isinstance(getattr(callee, "__self__", None), random.Random):
         raise dynamo.GraphBreak("Dynamo would take Python's random number for a tensor")
     if _fails_on_some_values(callee):
@@ -208,7 +208,7 @@ def _call(call: Callable[..., None], tracer: Any, function: Any, *arguments: Any
     if hasattr(cached, "cache_info") and str(cached.__module__).partition(".")[0] not in PURE_CACHES:
         result = tracer.stack[-1]
         if not (result.is_python_constant() and _is_frozen(result.as_python_constant())):
-            raise dynamo.GraphBreak(f"Dynamo would pass the cache of `{cached.__name__}` by")
+            raise dynamo.GraphBreak(f"Dynamo would ignore the cache of `{cached.__name__}`")
 
 
 def _example_of(variable: Any) -> Any:

@@ -137,7 +137,7 @@ class Split:
         interpreter, self._trial.passes = interpreter or self._interpreter, []
         self._trial.writes = self._trial.writes_input = False
         if not (calls.is_recordable(node) or calls.changes_state(node)):
-            return Unsupported("it is no operation that a kernel of ours has")
+            return Unsupported("our kernels do not have this operation")
         try:
             for one in () if calls.changes_state(node) else node.all_input_nodes:
                 if one not in interpreter.values:
@@ -146,7 +146,7 @@ class Split:
                 interpreter.numbers[number] = input_at(0, NUMBER)
             interpreter.run(node)
             if calls.example_of(node) is None and interpreter.values.get(node) is not None:
-                raise Unsupported("its result is no tensor that a kernel could compute")
+                raise Unsupported("its result is not an ordinary tensor")
         except Unsupported as refusal:
             return type(refusal)(*refusal.args)
         return None

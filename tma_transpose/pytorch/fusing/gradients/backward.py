@@ -91,7 +91,7 @@ class Backwards:
         middle = next(at for at, item in enumerate(key) if item is THEN)
         derivation, place, described = self._derive(key[:middle]), int(key[middle + 1]), key[middle + 2 :]
         if any(one is NOT_PLAIN or (one and one[0][4] >= NO_MEMORY and 0 not in one[0][0]) for one in described):
-            raise Unsupported("a tensor of its backward pass is more than plain memory")
+            raise Unsupported("a tensor of its backward pass is not a plain dense tensor")
         count = len(derivation.savings[place].kept)
         described = *described[:count], *[NUMBER] * len(derivation.numbers), *described[count:]
         inputs = [one and input_at(at, _without_gradient(one)) for at, one in enumerate(described)]

@@ -85,7 +85,7 @@ class Interpreter:
         if any(x.requires_grad for x in needs_none):
             raise Unsupported("it gives an input a gradient, by writing into it")
         if any(type(x) is not StandIn for x in leaves(Tensor, result)):
-            raise Unsupported("its result is no tensor that a kernel could compute")
+            raise Unsupported("its result is not an ordinary tensor")
         return result
 
     def _after(self, node: fx.Node) -> State:

@@ -61,7 +61,7 @@ def _joined(parts: Sequence[Any], dim: int, layout: Tensor) -> Tensor:
     new, dim, start = _new(layout, parts[0].device), dim % layout.dim(), 0
     for x in parts:
         if (x.device, *x.shape) != (new.device, *new.shape[:dim], x.shape[dim], *new.shape[dim + 1 :]):
-            raise RuntimeError("the tensors to join differ in their other sizes, or in their devices")
+            raise RuntimeError("the tensors to concatenate differ in their other sizes, or in their devices")
     if len(parts) > MOST_PARTS and len(filled := [x for x in parts if x.numel()]) > MOST_PARTS:
         if all(x.dtype == new.dtype for x in filled) and _join_by_tables(new, filled, dim):
             return new
@@ -123,7 +123,7 @@ def _pad_from_itself(slope: int, x: StandIn, pads: Sequence[int]) -> Tensor:
 def _triangle(sign: int, x: StandIn, diagonal: int = 0) -> Tensor:
     """The lower one with a sign of 1, and the upper with -1."""
     if x.dim() < 2:
-        raise RuntimeError("a triangle is that of a matrix")
+        raise RuntimeError("tril and triu need 2 or more dimensions")
     new, zero = _new(layout_of(torch.tril, x.shape, x), x.device), Node("fill", tuple(x.shape), x.dtype, x.device, (0,))
     distances = Place(tuple(x.shape), (*[0] * (x.dim() - 2), sign, -sign), sign * diagonal)
     kept = Place((x.shape[-2] + x.shape[-1] + abs(diagonal),), (1,))

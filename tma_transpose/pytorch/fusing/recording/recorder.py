@@ -103,7 +103,7 @@ class Recorder:
 
     def _raise_amax(self, cell: StandIn, x: StandIn) -> None:
         if not cell.home.is_input or cell.home.written:
-            raise Unsupported("it computes the tensor that holds its amax; pass the cell as an argument of its own")
+            raise Unsupported("it computes the tensor that holds its amax; pass that as an argument of its own")
         self.amaxes.append((cell.source(), x.read()))
 
     def _leave_to_pytorch(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -115,14 +115,14 @@ class Recorder:
         if torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
             raise Unsupported("it needs a tensor's values on the host")
         if getattr(op, "namespace", "aten") != "aten":
-            raise Unsupported(f"the custom op `{op.name()}` is none that a kernel of ours has")
+            raise Unsupported(f"our kernels do not have the custom op `{op.name()}`")
         if not (self._takes_anything or all(x.home.is_constant for x in leaves(Tensor, (args, kwargs)))):
             raise Unsupported(f"`{name_of(op)}` is neither pointwise nor a rearrangement that a kernel of ours has")
         device = on_device(kwargs["device"]) if kwargs.get("device") else _device_of(args, kwargs)
         on_meta, keywords = mapped(StandIn, lambda x: x.layout_, (args, kwargs))
         found = op(*on_meta, **keywords | ({"device": "meta"} if "device" in kwargs else {}))
         if not all(isinstance(one, Tensor) for one in (found if isinstance(found, tuple | list) else [found])):
-            raise Unsupported("its result is no tensor that a kernel could compute")
+            raise Unsupported("its result is not an ordinary tensor")
         given = [x.untyped_storage() for x in leaves(Tensor, (on_meta, keywords))]
         is_view = any(x.untyped_storage() is one for x in leaves(Tensor, found) for one in given)
         if is_view and not (self._takes_anything or op is Tensor.to):
@@ -210,7 +210,7 @@ def _compute(op: Any, args: Any, kwargs: Any, device: torch.device) -> StandIn:
     for place, x in enumerate(args):
         is_on_host = isinstance(x, Node) and x.device != device and x.name != "fill"
         if is_on_host and ((name, place) == ("pow", 1) or (name in DIVISIONS and x.name != "load")):
-            raise Unsupported(f"eager picks its way to `{name}` by the value of this CPU tensor")
+            raise Unsupported(f"how eager computes `{name}` depends on the value of this CPU tensor")
     return StandIn.of(Storage(layout, device, Node(name, shape, layout.dtype, device, args, kwargs, dtype)))
 
 
