@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import T, agrees_with_eager
+from support import T, agrees_with_eager, run_python
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -548,3 +548,51 @@ def test_an_error_that_only_values_cause_reaches_the_functions_own_handlers(emul
         return results, log, torch.backends.cuda.flash_sdp_enabled()
 
     assert agrees_with_eager(program, launches) == 3
+
+
+OPTIMIZERS = {
+    "Adam": torch.optim.Adam,
+    "fused AdamW": functools.partial(torch.optim.AdamW, fused=True),
+    "SGD": functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, foreach=True),
+    "LBFGS": functools.partial(torch.optim.LBFGS, max_iter=2),
+}
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_an_optimizer_inside_keeps_its_settings_and_takes_eagers_steps(make, device, launches):
+    def program(wrap):
+        weight, x = nn.Parameter(torch.randn(32, 48, device=device)), torch.randn(32, 48, device=device)
+        optimizer = make([weight])
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+
+        def closure():
+            optimizer.zero_grad()
+            (loss := T(weight * x).square().mean()).backward()
+            return loss
+
+        @wrap
+        def step():
+            optimizer.step(closure)
+            schedule.step()
+            return T(weight.detach() + x)
+
+        results = [step() for _ in range(CALLS)]
+        settings = {
+            name: float(value) for name, value in optimizer.param_groups[0].items() if type(value) in (bool, float)
+        }
+        return results, settings, optimizer.state[weight].get("step")
+
+    assert agrees_with_eager(program, launches, rtol=0, atol=0) == CALLS
+
+
+def test_fuse_leaves_the_rest_of_pytorch_as_it_was():
+    code = """
+import torch, tma_transpose as tt
+before = torch.optim.LBFGS.step
+tt.fuse(lambda x: (x + 1).T.contiguous(), strict=True)(torch.ones(8, 8))
+try:
+    torch.distributions.Normal(0.0, -1.0)
+except ValueError:
+    print(torch.optim.LBFGS.step is before)
+"""
+    assert run_python(code) == "True"

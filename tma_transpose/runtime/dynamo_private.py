@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
@@ -10,7 +11,12 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_ev
 from torch._dynamo import config
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.comptime import comptime
-from torch._dynamo.convert_frame import catch_errors_wrapper, compile_lock, convert_frame_assert
+from torch._dynamo.convert_frame import (
+    always_optimize_code_objects,
+    catch_errors_wrapper,
+    compile_lock,
+    convert_frame_assert,
+)
 from torch._dynamo.exc import Unsupported as GraphBreak
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.hooks import Hooks
@@ -29,6 +35,11 @@ Context = contextlib.AbstractContextManager[Any]
 def frame_converter(backend: Callable[..., Any], on_change: Callable[[Any], None]) -> Callable[..., Any]:
     """It allows graph breaks, and raises where it cannot follow a frame. `on_change` gets each guard that fails."""
     return catch_errors_wrapper(convert_frame_assert(backend, one_graph=False), Hooks(guard_fail_fn=on_change))
+
+
+def never_skip(code: CodeType) -> None:
+    """Even with no tensor in its frame. `torch.compile` would mark it too, but also patch parts of torch."""
+    always_optimize_code_objects[code] = True
 
 
 @cache

@@ -21,7 +21,14 @@ from torch import fx
 from torch.utils.module_tracker import ModuleTracker
 
 from tma_transpose.errors import AlwaysNew, Unsupported
-from tma_transpose.pytorch.fusing.capture.graphs import LIBRARIES, PACKAGE, TracedGraph, first_lines, uses_streams
+from tma_transpose.pytorch.fusing.capture.graphs import (
+    LIBRARIES,
+    PACKAGE,
+    TORCH,
+    TracedGraph,
+    first_lines,
+    uses_streams,
+)
 from tma_transpose.pytorch.fusing.capture.like_eager import following_like_eager
 from tma_transpose.pytorch.fusing.planners import Planner
 from tma_transpose.pytorch.fusing.programs import Program
@@ -37,6 +44,7 @@ REMEMBERED_CODES = 256
 # Its own, and those that it meets in the function. Python then runs the frame, and raises the user's in their place.
 DYNAMOS_ERRORS = RuntimeError, AssertionError, LookupError, ValueError, TypeError, AttributeError, ArithmeticError
 SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+UNFOLLOWED = PACKAGE, f"{TORCH}optim/", f"{TORCH}fx/_symbolic_trace.py"  # nor is what they call
 
 # The follower of the present call, and the refusals that it has met.
 CURRENT: ContextVar[tuple["Follower", list[Exception]] | None] = ContextVar("tma_transpose", default=None)
@@ -134,7 +142,7 @@ class Follower:
 def _on_frame(frame: Any, cache_entry: Any, frame_state: Any) -> Any:
     """Dynamo files a graph under this function, so all fused functions share those of the same code."""
     code, current = frame.f_code, CURRENT.get()
-    if current is None or (code.co_filename.startswith(PACKAGE) and not code.co_name.startswith(COPY)):
+    if current is None or (code.co_filename.startswith(UNFOLLOWED) and not code.co_name.startswith(COPY)):
         return dynamo.leave_frame(and_its_calls=True)
     if code.co_flags & SUSPENDING:
         return dynamo.leave_frame()
@@ -226,7 +234,7 @@ def _entry_to(fn: Any) -> tuple[_Copy, Callable[..., Any]]:
     if (copy := _COPIES.get(key)) is None or copy.captures >= MOST_CAPTURES:
         name = COPY + (own.__code__.co_name if own is fn else getattr(fn, "__name__", type(fn).__name__))
         copy = _COPIES[key] = _Copy(own.__code__.replace(co_name=name), owners)
-        torch.compile(FunctionType(copy.code, {}, closure=own.__closure__), backend=_backend)  # lest it be skipped
+        dynamo.never_skip(copy.code)
         if len(_COPIES) > REMEMBERED_CODES:
             _COPIES.popitem(last=False)
     entry = FunctionType(copy.code, own.__globals__, own.__name__, own.__defaults__, own.__closure__)

@@ -54,8 +54,9 @@ ASKING = torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling, torch.
 LAYERS = f"{TORCH}nn/"
 # Their handlers raise again, or catch only what no tensor operation raises, such as the end of an iterator.
 HARMLESS_TRIES = "torch.nn.", "torch._dynamo.polyfills", "einops."
-# It writes an array while it follows the function, draws from a generator's old state, and only notes a stream.
-MISREAD = np.ndarray, np.generic, random.Random, torch.Stream, torch.Event
+# It writes an array while it follows the function, draws from a generator's old state, only notes a stream, and
+# changes an optimizer's settings.
+MISREAD = np.ndarray, np.generic, random.Random, torch.Stream, torch.Event, torch.optim.Optimizer
 NAMED_TUPLES_MAKER = vars(namedtuple("Any", ()))["_make"].__func__.__code__
 MULTIPLY_IN_PLACE = 18  # among the operations of BINARY_OP
 OF_AUTOGRAD = "requires_grad", "grad_fn", "is_leaf"
