@@ -2,12 +2,14 @@
 
 import os
 
+import pytest
 import torch
 import torch.distributed as dist
 from emulator import EmulatedLauncher
 
 from tma_transpose.planning.gpu import H100
 from tma_transpose.pytorch import cast, permute, quantize
+from tma_transpose.pytorch.portable import call_or_none
 from tma_transpose.runtime import launch
 
 
@@ -21,7 +23,8 @@ def join(rank, meeting):
     """With PyTorch's ways taken out, only our kernels can answer."""
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
     launch.gpu_of, launch.Launcher = lambda device: H100, EmulatedLauncher
-    quantize.quantize_in_torch = permute._copy_in_torch = cast._cast = None
+    quantize.quantize_in_torch = permute._copy_in_torch = None
+    cast.call_or_none = lambda *given: call_or_none(*given) or pytest.fail("PyTorch would cast")
 
 
 def leave(rank, meeting):

@@ -13,7 +13,8 @@ def on_shards(linear: Callable[[Tensor, Tensor], Tensor], x: Any, weight: Any) -
 
     if not (is_dtensor(x) and is_dtensor(weight)) or x.device_mesh != weight.device_mesh:
         raise ValueError("x and weight must both be DTensors on one mesh, or neither")
-    last, whole, ways = x.dim() - 1, Replicate(), list[Any]()
+    last, whole = x.dim() - 1, Replicate()
+    ways: list[Any] = []
     # For each dimension of the mesh: where x lies, and its gradient; the same for the weight; and the output.
     for of_x, of_weight in zip(x.placements, weight.placements, strict=True):
         if type(of_weight) is Shard and of_weight.dim == 0:
