@@ -2,14 +2,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/installed
 
-.PHONY: demo test test-gpu test-newest test-oldest resolve-arm lint
+.PHONY: demo test test-long test-gpu test-newest test-oldest resolve-arm lint
 
 demo: $(INSTALLED)
 	$(BIN)/tma-transpose demo
 
 # The tests that need a GPU are skipped where there is none.
 test: $(INSTALLED)
-	$(BIN)/pytest -n auto -m "not profiler"
+	$(BIN)/pytest -n auto -m "not profiler and not long"
+
+test-long: $(INSTALLED)
+	$(BIN)/pytest -n auto -m "not profiler and long"
 
 # Everything, and it fails where there is no GPU.
 test-gpu: $(INSTALLED)

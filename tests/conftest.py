@@ -1,3 +1,4 @@
+import gc
 import logging
 from collections import Counter
 from unittest.mock import patch
@@ -39,6 +40,12 @@ def pytest_collection_modifyitems(config, items):
     left_out = [item for item in items if item.get_closest_marker("nvfuser") and not HAS_NVFUSER]
     config.hook.pytest_deselected(items=left_out)
     items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    """Each full collection of garbage would walk all of torch, and tracing makes many."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

@@ -49,6 +49,7 @@ def test_fp8_gemm(tmp_path):
     assert len(errors) == 2 and all(0 < float(error) < 0.06 for error in errors)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU it takes minutes")
 def test_fp8_training_stays_with_bfloat16(tmp_path):
     pytest.importorskip("transformers")
@@ -69,11 +70,13 @@ def test_fused_layouts(tmp_path):
     assert printed.count("the same values") == 3 and printed.count("ms fused") == 3 * torch.cuda.is_available()
 
 
+@pytest.mark.long
 def test_model_layouts(tmp_path):
     pytest.importorskip("timm")  # it brings a torch of its own choice, so only the main environment has it
     assert len(re.findall(r"\d ms for a batch", run_example("model_layouts.py", tmp_path))) == 2
 
 
+@pytest.mark.long
 def test_whole_models(tmp_path):
     pytest.importorskip("timm")
     code = f"import sys; sys.argv[1:] = ['test_vit']\n{(ROOT / 'examples/whole_models.py').read_text()}"

@@ -23,6 +23,7 @@ def copy_of_the_sources(folder):
     return folder
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("origin", ["wheel", "git"])
 def test_it_installs_and_runs_the_demo(origin, tmp_path):
     clone, site = copy_of_the_sources(tmp_path / "clone"), tmp_path / "site"

@@ -82,6 +82,7 @@ def check_step(model, fast, x, launches):
     return forward, work_of(launches)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_swiglu_joins_its_casts_in_both_passes_at_any_length(recipe, device, launches):
     model = tt.fp8.convert(Mlp().to(device, torch.bfloat16), recipe)
@@ -155,6 +156,7 @@ def test_a_plain_quantize_takes_in_only_what_saves_a_pass(device, launches):
     assert sorted(map(sorted, work_of(launches))) == [[], [], [], ["mul", "relu", "scalar"]]
 
 
+@pytest.mark.long
 @pytest.mark.skipif(os.environ.get("CXX") == "no-compiler", reason="Inductor needs a C++ compiler")
 def test_a_graph_from_inductors_cache_runs_in_a_new_process(tmp_path):
     code = """

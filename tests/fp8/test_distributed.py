@@ -52,6 +52,7 @@ def one_rank(rank, meeting, way):
     leave(rank, meeting)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("way", ["ddp", "fsdp", "tensor", "sequence", "compiled tensor"])
 def test_each_recipe(way, tmp_path):
     assert spawn(one_rank, tmp_path, way) == 2

@@ -10,6 +10,7 @@ def test_every_choice_is_the_tables():
     assert {case: choice(case) for case in problems()} == read_table()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("cost", FITTED)
 def test_each_fitted_cost_decides_some_choice(cost, monkeypatch):
     monkeypatch.setitem(FITTED, cost, 0)

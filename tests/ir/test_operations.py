@@ -281,6 +281,7 @@ def test_those_for_inductors_graphs_are_near_eagers(name, device, launches):
     assert len(launches) == 1
 
 
+@pytest.mark.long
 def test_the_cases_reach_every_operation_and_every_spelling(monkeypatch):
     reached = {*ONLY_IN_THE_TABLE, *ROUGH}
 

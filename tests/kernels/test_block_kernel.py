@@ -67,6 +67,7 @@ def check_generated(seed, count, device, launches):
             assert_identical(*(part.float().nan_to_num(-1.25e30) for part in (ours, wanted)))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(4))
 def test_values_in_the_emulator(seed, emulated, launches):
     check_generated(seed, 12, emulated, launches)

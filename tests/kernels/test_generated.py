@@ -35,6 +35,7 @@ def for_all(strategy, count, number, check):
     seed(FIRST_SEED + number)(options(given(strategy)(check)))()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("kind", KINDS)
 def test_planning_ends_in_a_valid_plan_or_a_reason(kind):
     outcomes = Counter()
@@ -73,6 +74,7 @@ def check_cases(strategy, count, number, device):
     return methods
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("number", range(2))
 @pytest.mark.parametrize("kind", KINDS)
 def test_values_in_the_emulator(kind, number, emulated):

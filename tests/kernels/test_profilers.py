@@ -29,6 +29,7 @@ def watch(tool, program, renderer, **variables):
     return done.stdout
 
 
+@pytest.mark.long
 def test_the_watched_programs_cover_every_family():
     assert len(plans(bank_calls)) >= 12
     found = plans(family_calls)

@@ -17,6 +17,7 @@ def test_each_fusion_of_the_benchmark_does_its_workloads_job(op, device, flag, l
     assert len(launches) == 1
 
 
+@pytest.mark.long
 def test_the_flag_takes_each_segmented_workload_that_moves_the_innermost_axis():
     workloads = list(segmented_workloads())
     assert len({workload.name for workload in workloads}) == 78

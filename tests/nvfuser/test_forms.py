@@ -237,6 +237,7 @@ def random_step(generator, value, tensor):
     return ops.segment_set(value), tensor
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", range(4))
 def test_random_chains_of_moves(seed, device):
     generator, taken = random.Random(seed), 0

@@ -46,6 +46,7 @@ def test_each_setting_has_its_tma_instructions(dtype, setting, gpu):
     assert bool(re.search(STORE, ptx)) == SETTINGS[setting]["use_tma_store"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("gpu", ["h100", "gb200"])
 @pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.name)
 def test_workloads_compile_with_no_spills_and_an_aligned_arena(workload, gpu):

@@ -57,6 +57,7 @@ def built_libraries():
         return {(folder / f"{name}.so").read_text() for name in build.LIBRARIES}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("damaged", ["who", "", "wholf"])
 @pytest.mark.parametrize("name", ["bindings.so", "torch_abi.so", "checksum"])
 def test_a_damaged_file_is_rebuilt_once(name, damaged, counting_compiler, tmp_path):

@@ -39,6 +39,7 @@ def made_up_rows(place, shape):
         yield row | {"point": json.dumps(point | {"resident_blocks": 1}), "share_of_copy": 100 / time**2}
 
 
+@pytest.mark.long
 def test_a_fit_chooses_better_on_other_shapes_and_for_that_card_alone(tmp_path, monkeypatch):
     sweep, output = tmp_path / "sweep.csv", tmp_path / "costs.json"
     write_results(pd.DataFrame(row for case in enumerate(SHAPES) for row in made_up_rows(*case)), sweep)

@@ -78,6 +78,7 @@ def test_the_shipped_and_the_random_workloads():
     assert all(1e6 <= 2 * prod(w.shape) * w.dtype.itemsize <= 1e9 for w in some)
 
 
+@pytest.mark.long
 def test_random_fused_workloads_are_each_one_kernel():
     some = list(random_workloads(40, seed=3, fused=True))
     assert {workload.op for workload in some} == set(RANDOM_OPS) and some != list(random_workloads(40, fused=True))

@@ -101,5 +101,6 @@ def quantizing_rank(rank, meeting):
     leave(rank, meeting)
 
 
+@pytest.mark.long
 def test_two_processes_quantize_their_shards_as_the_whole_tensor(tmp_path):
     assert spawn(quantizing_rank, tmp_path) == 2

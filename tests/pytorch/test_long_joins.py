@@ -53,6 +53,7 @@ def test_a_long_join_is_one_kernel(name, params, device, launches):
     assert len(launches) == 1 and len(tables_of(launches[0])) == tables
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["a stack", "uneven columns"])
 def test_512_tensors_and_their_gradients(name, device, launches):
     function, shape_of, _ = JOINS[name]
@@ -65,6 +66,7 @@ def test_512_tensors_and_their_gradients(name, device, launches):
     assert tables_of(launches[0]) == [512]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["a stack of transposes", "equal columns", "uneven rows", "uneven columns"])
 def test_a_long_join_before_quantize(name, device, launches):
     function, shape_of, _ = JOINS[name]

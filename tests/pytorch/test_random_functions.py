@@ -46,6 +46,7 @@ def check_functions(part, count, device, launches):
     assert len(refusals) <= MAX_REFUSED_SHARE * count and launched >= 0.75 * count, (refusals, launched)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", range(4))
 def test_in_the_emulator(part, emulated, launches, guarded_results):
     check_functions(part, 70, emulated, launches)

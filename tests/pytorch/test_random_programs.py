@@ -21,6 +21,7 @@ def check_programs(part, count, device, launches):
     assert calls >= CALLS * count / 4 and launched >= count / 3, (calls, launched)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", range(2))
 def test_in_the_emulator(part, emulated, launches):
     check_programs(part, 15, emulated, launches)

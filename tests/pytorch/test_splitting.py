@@ -254,6 +254,7 @@ LONG = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", LONG)
 def test_a_long_function_is_several_kernels_and_its_planning_grows_linearly(name, device, launches, monkeypatch):
     added, own, counts = [], Expressions._add, []
@@ -304,6 +305,7 @@ def encoder():
     return nn.TransformerEncoder(layer, 3), (torch.randn(8, 8, 16),), lambda y: y
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("make", "kernels"), [(swin, 10), (llama, 10), (encoder, 3)])
 def test_a_whole_model_gives_eagers_outputs_and_gradients(make, kernels, device, launches):
     def program(wrap):

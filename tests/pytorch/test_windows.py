@@ -240,6 +240,7 @@ def check_drawn_job(seed, device, launches):
     return plan
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", range(4))
 def test_drawn_jobs(part, device, launches):
     count = GPU_JOBS // 4 if device == "cuda" else 25
@@ -274,6 +275,7 @@ def random_join(generator):
     return function, inputs
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("part", range(2))
 def test_random_joins(part, device, launches):
     count = 200 if device == "cuda" else 25

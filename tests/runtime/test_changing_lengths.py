@@ -40,6 +40,7 @@ def kernels(emulated, monkeypatch):
     return launched
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", [None, 0])
 @pytest.mark.parametrize("name", ["transpose", "head split", "cast_transpose", "quantize", "fuse"])
 def test_every_length_up_to_four_thousand_takes_at_most_eight(name, seed, kernels):
@@ -98,6 +99,7 @@ def test_a_shared_kernel_gives_the_right_values_for_every_alignment(reuses, devi
     assert len(small) == len(large) == 1 and (launches[-1].params.method == "runs") != reuses
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Casting complex values", "ignore:ComplexHalf", "ignore:.*deprecated")
 def test_any_axis_of_a_random_functions_kernel_may_change():
     shared = Counter()

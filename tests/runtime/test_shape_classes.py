@@ -126,6 +126,7 @@ def test_every_shape_that_a_class_admits_has_its_kernels_and_passes_the_validato
     assert len(methods) > 200 and set(methods) == {"tma", "registers", "runs", "blocks"}
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Casting complex values", "ignore:ComplexHalf", "ignore:.*deprecated")
 @pytest.mark.parametrize("part", range(2))
 def test_so_does_every_shape_of_a_random_function(part, planning_only, monkeypatch):
@@ -273,6 +274,7 @@ def test_an_overlap_that_only_the_longer_shape_has_is_seen(device, planned, laun
     assert len(planned) == 1 and len(launches) == 2
 
 
+@pytest.mark.long
 def test_host_memory_is_flat_from_two_thousand_shapes_to_twenty_thousand(planning_only, planned):
     shapes = [(rows, columns) for rows in range(2112, 4096, 8) for columns in range(1056, 2048, 8)]
     random.Random(0).shuffle(shapes)
