@@ -41,8 +41,10 @@ def check_passes(tokens, width, outputs, recipe, device, dtype=torch.bfloat16):
 @each_recipe
 @pytest.mark.parametrize("tokens", [(256,), (3, 67), (1,), ()], ids=str)
 def test_three_products_from_four_casts(recipe, tokens, device, launches):
-    check_passes(tokens, 640, 128, recipe, device)
-    assert [layouts for _, layouts in casts_in(launches)][-4:] == ["both", "plain", "both", "transposed"]
+    for _ in range(2):  # a process's first call also tries the GEMM
+        launches.clear()
+        check_passes(tokens, 640, 128, recipe, device)
+    assert [layouts for _, layouts in casts_in(launches)] == ["both", "plain", "both", "transposed"]
 
 
 @each_recipe

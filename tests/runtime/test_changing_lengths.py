@@ -95,8 +95,11 @@ def test_a_shared_kernel_gives_the_right_values_for_every_alignment(reuses, devi
         )
         assert_identical(tt.transpose(x, out=guarded.tensor), T(x))
         guarded.assert_surroundings_untouched()
-    small, large = {plan.kernel for plan in launches[2:5]}, {plan.kernel for plan in launches[5:]}
-    assert len(small) == len(large) == 1 and (launches[-1].params.method == "runs") != reuses
+    own, small, large = ({plan.kernel for plan in part} for part in (launches[:2], launches[2:5], launches[5:]))
+    if reuses:  # which of the earlier kernels a length takes depends on the card's rates
+        assert len((small | large) - own) <= 1
+    else:
+        assert len(small) == len(large) == 1 and launches[-1].params.method == "runs"
 
 
 @pytest.mark.long
