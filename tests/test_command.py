@@ -17,7 +17,7 @@ def test_demo_prints_the_plan_and_says_whether_it_ran():
     printed = command("demo")
     assert "is_output_smem_transpose=True" in printed and "TMA store" in printed
     assert ("GB/s" if torch.cuda.is_available() else "It was not run: there is no GPU") in printed
-    assert ("tma_transpose_nvfuser" in printed, "Left out: the flag" in printed) == (HAS_NVFUSER, not HAS_NVFUSER)
+    assert ("tma_transpose_nvfuser" in printed, "Left out: nvFuser" in printed) == (HAS_NVFUSER, not HAS_NVFUSER)
 
 
 @pytest.mark.parametrize(

@@ -25,6 +25,10 @@ class ValidationError(Unsupported, ValueError):
     """A validator found that a kernel would fault or give wrong values."""
 
 
+class RejectedParams(InvalidParams, ValidationError):
+    """A validator rejected the plan that the user's parameters give."""
+
+
 class SetupError(RuntimeError):
     """The machine lacks something. The message says what to install."""
 

@@ -28,7 +28,7 @@ SHOWN_CANDIDATES = 4
 
 @dataclass(frozen=True)
 class Explanation:
-    """Print it for a summary. `reason` is None when a kernel of ours runs, and the fields then describe the largest."""
+    """Print it for a summary. `reason` is None if a kernel of ours can run. The fields then describe the largest."""
 
     reason: str | None = None
     plan: Plan | None = field(default=None, repr=False)
@@ -64,11 +64,14 @@ class Explanation:
         if waste := self.shared_memory_waste_bytes:
             cost = "one resident block" if self.waste_costs_a_block else "no resident block"
             shared += f"; nvFuser's own layout would waste {waste} more, costing {cost}"
-        kernels = self.kernels if len(self.kernels) > 1 else ()
+        kernels = self.kernels if len(self.kernels) > 1 or self.left_to_pytorch else ()
+        title = "largest kernel" if kernels else "if strict=True" if self.left_to_pytorch else "kernel"
         moves = zip(plan.problem.operands, plan.kernel.describe_moves(), strict=True)
         rows = [
+            *((f"kernel {n} of {len(kernels)}", _in_short(one)) for n, one in enumerate(kernels, 1)),
+            *(("left to PyTorch", cause) for cause in self.left_to_pytorch),
             ("GPU", f"{plan.gpu.name} ({plan.gpu.architecture})"),
-            ("kernel", str(self.kernel_name)),
+            (title, str(self.kernel_name)),
             *(
                 ("after", f"{OWN_RENDERER.render(one.kernel, plan.gpu).name}, {one.grid[0]} blocks")
                 for one in plan.earlier
@@ -85,8 +88,6 @@ class Explanation:
             if self.registers
             else ("occupancy", "not known, since this torch has no NVRTC"),
             *[("local memory", f"{self.local_memory_bytes} bytes for each thread")] * bool(self.local_memory_bytes),
-            *((f"kernel {n} of {len(kernels)}", _in_short(one)) for n, one in enumerate(kernels, 1)),
-            *(("left to PyTorch", cause) for cause in self.left_to_pytorch),
         ]
         return "\n".join(f"{label:15} {text}" for label, text in rows)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
 
-from tma_transpose.errors import KernelFault, Unsupported, ValidationError
+from tma_transpose.errors import KernelFault, RejectedParams, Unsupported, ValidationError
 from tma_transpose.heuristics import choose_params
 from tma_transpose.heuristics.changing import reusing
 from tma_transpose.heuristics.memory import size_class
@@ -27,7 +27,10 @@ def make_plan(
     require_tma(gpu)
     plan = laid_out(problem, choose_params(problem, gpu, params), gpu)
     if params not in (None, TransposeParams()):
-        validate(plan)
+        try:
+            validate(plan)
+        except ValidationError as cause:
+            raise RejectedParams(f"{cause}. The parameters were {params!r}") from None
         return plan
     for one in chain([reusing(problem, plan, compiled)], _roomier(problem, plan)):
         if not spills(_checked(one)):

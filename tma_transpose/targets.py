@@ -4,14 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.kernels import OWN_RENDERER
 from tma_transpose.kernels.source import Renderer
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.pytorch.fuse import Fused
+from tma_transpose.pytorch.trial_calls import check_inputs, keeping_statistics
 
 Analyzed = tuple[Analysis, Sequence[Any]]  # with its arguments
 
@@ -43,13 +42,13 @@ def survey(
 
     With `params`, as in a call, nothing is divided or declined for its speed.
     """
-    if isinstance(inputs, Tensor):
-        raise TypeError("inputs must be a list or a tuple of the arguments, not one tensor")
+    check_inputs(inputs)
     if callable(target):
         from tma_transpose.pytorch.fusing.inspecting import inspect_function  # loads Dynamo
 
         fn, is_strict = (target.fn, target.strict) if type(target) is Fused else (target, False)
-        found = inspect_function(fn, inputs, params or getattr(target, "params", None), is_strict, check)
+        with keeping_statistics(fn):
+            found = inspect_function(fn, inputs, params or getattr(target, "params", None), is_strict, check)
         kernels, slower = ([(k.analysis, k.given) for k in dry] for dry in (found.kernels, found.slower))
         return Survey(kernels, list(dict.fromkeys(map(str, found.refusals))), slower)
     if not hasattr(target, "fusion"):

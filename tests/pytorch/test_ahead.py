@@ -63,3 +63,13 @@ def test_the_zeros_have_the_examples_gaps_and_alignment(example, dim, device):
     seen, lengths = [], (7, 24)
     tt.compile_ahead(lambda x: seen.append(signature(x)), [example(12, device)], lengths, dim)
     assert seen == [signature(example(length, device)) for length in lengths]
+
+
+@pytest.mark.parametrize("call", ["compile_ahead", "explain"])
+@pytest.mark.parametrize("part", [lambda model: model, lambda model: tt.fuse(model), lambda model: model.forward])
+def test_a_trial_call_leaves_a_models_statistics_alone(call, part, device):
+    model, x = torch.nn.Sequential(torch.nn.BatchNorm1d(24)).to(device), torch.randn(8, 24, device=device)
+    model(x + 3)
+    before = {name: one.clone() for name, one in model.state_dict().items()}
+    tt.explain(part(model), [x]) if call == "explain" else tt.compile_ahead(part(model), [x], [4, 16])
+    torch.testing.assert_close(dict(model.state_dict()), before, rtol=0, atol=0)

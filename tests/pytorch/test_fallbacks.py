@@ -96,3 +96,25 @@ def test_the_driver_runs_the_ptx_that_an_unknown_family_would_get(fresh_frontend
     monkeypatch.setattr(launch, "binary_of", as_ptx)
     x = torch.randn(320, 480, device="cuda")
     assert torch.equal(tt.transpose(x), x.T) and len(launches) == 1
+
+
+def test_parameters_that_a_validator_rejects_raise_in_every_call(device):
+    params, x = tt.TransposeParams(is_output_smem_transpose=True, tile_size1=1024), torch.ones(1024, 256, device=device)
+    for call in (tt.fuse(T, params), lambda x: tt.explain(T, [x], params)):
+        with pytest.raises(tt.InvalidParams, match="tile_size1=1024") as raised:
+            call(x)
+        assert isinstance(raised.value, tt.ValidationError)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: tt.fuse(T, True), "params must be a TransposeParams"),
+        (lambda: tt.explain(T, {"x": torch.ones(2, 2)}), "For keywords, pass a lambda"),
+        (lambda: tt.fp8.convert(torch.nn.Linear(16, 16), filter=["head"]), "filter must be a function"),
+        (lambda: tt.validators.check_broadcast_interference(tt.explain(T, [torch.ones(8, 8)]).plan), "axis_graph"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(call, message):
+    with pytest.raises(TypeError, match=message):
+        call()

@@ -596,3 +596,38 @@ except ValueError:
     print(torch.optim.LBFGS.step is before)
 """
     assert run_python(code) == "True"
+
+
+def test_a_call_with_a_wrong_argument_leaves_no_graph_for_later_calls(device, launches):
+    class Layer(nn.Module):
+        def forward(self, x):
+            return T(torch.cat([bias.expand(len(x), -1), x], 1))
+
+    bias, x = torch.randn(1, 8, device=device), torch.randn(48, 56, device=device)
+    with pytest.raises(TypeError):
+        tt.fuse(Layer())("x")
+    assert torch.equal(tt.fuse(Layer(), strict=True)(x), Layer()(x)) and len(launches) == 1
+
+
+@pytest.mark.parametrize("outer", ["fuse", "compile"])
+def test_a_fused_attribute_is_bound_only_where_python_binds_it(outer, device, launches):
+    class Layer(nn.Module):
+        last = None
+
+        def __init__(self):
+            super().__init__()
+            self.last = tt.fuse(lambda *given: given[0] * len(given))
+
+        @tt.fuse
+        def first(self, x):
+            return x + 1
+
+        def forward(self, x):
+            return self.last(T(self.second(self.first(x))))
+
+    Layer.second = tt.fuse(lambda self, x: x.relu())
+    layer, x = Layer(), torch.randn(48, 56, device=device)
+    layer.forward = tt.fuse(layer.forward)
+    model = nn.Sequential(layer)
+    whole = tt.fuse(model, strict=True) if outer == "fuse" else torch.compile(model, fullgraph=True, backend="eager")
+    assert torch.equal(whole(x), T((x + 1).relu())) and len(launches) == (outer == "fuse")

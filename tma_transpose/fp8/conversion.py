@@ -33,6 +33,8 @@ def convert(model: Model, recipe: str = "row", *, filter: Callable[[nn.Module, s
     check_recipe(recipe)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not a {type(model).__name__}")
+    if not (filter is None or callable(filter)):
+        raise TypeError(f"filter must be a function of a layer and its name, not a {type(filter).__name__}")
     layers = {name: one for name, one in model.named_modules() if isinstance(one, nn.Linear)}
     least = min(LEAST_SHARE * max(map(_width_of, layers.values()), default=0), LEAST_WIDTH)
     chosen = []
@@ -49,6 +51,8 @@ def convert(model: Model, recipe: str = "row", *, filter: Callable[[nn.Module, s
         require_gemm(recipe, torch.device("cuda") if device.type == "meta" and torch.cuda.is_available() else device)
     for layer in chosen:
         layer.__class__, layer.recipe = Linear, recipe  # type: ignore[assignment]
+    if stacked := [name for name, weight in model.named_parameters() if weight.dim() == 3 and "expert" in name]:
+        logger.warning("fp8.convert leaves stacked experts such as %s as they are. Use grouped_linear", stacked[0])
     logger.log(
         logging.INFO if chosen else logging.WARNING,
         "fp8.convert turned %d of %d nn.Linear layers to %r",

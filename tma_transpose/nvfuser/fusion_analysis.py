@@ -65,7 +65,7 @@ def _require_a_transpose(analysis: Analysis) -> None:
     in_place = [operand for operand in problem.outputs if analysis.results[operand.position].overwrites is not None]
     reorders = any(i.is_tiled and i.axes_inside_out != o.axes_inside_out for i in problem.inputs for o in in_place)
     if not is_transpose(problem) and not reorders:
-        raise Unsupported("it is not a transpose: all its tiled tensors have the same innermost axis")
+        raise Unsupported("it is not a transpose: all its tensors have one innermost axis. Is a stride_order missing?")
 
 
 def _evaluate(expressions: Expressions, op: FusionOp, values: dict[str, Value], numbers: dict[str, Any]) -> Value:

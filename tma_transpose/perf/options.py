@@ -43,7 +43,7 @@ def choose_workloads(
 
 def current_gpu() -> Gpu:
     if not torch.cuda.is_available():
-        raise Unsupported("there is no GPU")
+        raise Unsupported("there is no GPU. `tma-transpose explain` and `sweep` need none")
     return launch.gpu_of(torch.device("cuda", torch.cuda.current_device()))
 
 

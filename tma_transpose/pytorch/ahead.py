@@ -11,6 +11,7 @@ from tma_transpose.ir.problem import dense_strides, span
 from tma_transpose.ir.windows import MAX_ALIGNMENT
 from tma_transpose.pytorch.fusing.recording import trees
 from tma_transpose.pytorch.portable import refuse_array
+from tma_transpose.pytorch.trial_calls import check_inputs, keeping_statistics
 from tma_transpose.runtime.shape_classes import replaying_new_classes
 
 
@@ -26,12 +27,11 @@ def compile_ahead(
     >>> x = torch.randn(100, 64, device="cuda")
     >>> tt.compile_ahead(lambda x: tt.quantize(x, (1, 128)), [x], range(16, 129, 16))
     """
-    if isinstance(inputs, Tensor):
-        raise TypeError("inputs must be a list or a tuple of the arguments, not one tensor")
+    check_inputs(inputs)
     axes = list(dim) if isinstance(dim, Sequence) else [dim if isinstance(x, Tensor) else None for x in inputs]
     sizes = [operator.index(length) for length in lengths]
     _check(inputs, axes, sizes)
-    with replaying_new_classes():
+    with replaying_new_classes(), keeping_statistics(fn):
         for length in sizes:
             given = [x if axis is None else _zeros_like(x, axis, length) for x, axis in zip(inputs, axes, strict=True)]
             results = [y for y in trees.leaves(Tensor, fn(*given)) if y.requires_grad]

@@ -22,12 +22,18 @@ class Fused:
     def __init__(self, fn: Callable[..., Any], params: TransposeParams | None, strict: bool) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function or a module, not {type(fn).__name__}")
+        if not isinstance(params, TransposeParams | None):
+            raise TypeError(f"params must be a TransposeParams, not a {type(params).__name__}")
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.params, self.strict = fn, params, strict
         self._follower: Follower | None = None
         self._causes: set[str] = set()
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if is_dynamo_compiling():  # in torch 2.11 it also binds an instance's own attributes, as Python never does
+            from tma_transpose.pytorch.fusing.capture import under_compile
+
+            instance = instance if under_compile.is_in_class(id(self), type(instance)) else None
         return self if instance is None else functools.partial(self, instance)
 
     @property

@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_eval_frame
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, reset_code, set_eval_frame
 from torch._dynamo import config
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.comptime import comptime
@@ -40,6 +40,11 @@ def frame_converter(backend: Callable[..., Any], on_change: Callable[[Any], None
 def never_skip(code: CodeType) -> None:
     """Even with no tensor in its frame. `torch.compile` would mark it too, but also patch parts of torch."""
     always_optimize_code_objects[code] = True
+
+
+def forget_graphs(code: CodeType) -> None:
+    with compile_lock:
+        reset_code(code)
 
 
 @cache

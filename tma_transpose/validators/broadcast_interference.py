@@ -62,6 +62,8 @@ class AxisGraph:
 
 def check_broadcast_interference(graph: AxisGraph) -> None:
     """`graph` comes from `tma_transpose.axis_graph(fusion)`, whose example shows both calls."""
+    if not isinstance(graph, AxisGraph):
+        raise TypeError(f"graph must come from tt.axis_graph(fusion), and is a {type(graph).__name__}")
     # A broadcast that no real axis ever stretches repeats nothing.
     stretched = {axis.group for axis in graph.axes.values() if not axis.is_broadcast and axis.extent != 1}
     merges = {t: [graph.origins(axis) & stretched for axis in t.inputs] for t in graph.transforms if t.kind == "Merge"}

@@ -40,6 +40,7 @@ from tma_transpose.runtime.dynamo_private import set_eval_frame
 from tma_transpose.runtime.torch_private import are_hooks_allowed, is_watched, saved_tensor_hooks
 
 MOST_CAPTURES = 64  # calls of one fused function on which Dynamo follows the same code anew
+MOST_FORGETTINGS = 4
 REMEMBERED_CODES = 256
 # Its own, and those that it meets in the function. Python then runs the frame, and raises the user's in their place.
 DYNAMOS_ERRORS = RuntimeError, AssertionError, LookupError, ValueError, TypeError, AttributeError, ArithmeticError
@@ -62,6 +63,7 @@ class Follower:
         self._runners: dict[tuple[TracedGraph, bool, bool], Program] = {}
         self._changes_objects = False
         self._captures: Counter[CodeType] = Counter()
+        self._forgotten: Counter[CodeType] = Counter()
         self._last_capture: dict[CodeType, list[Exception]] = {}  # the call that made it
         self._left: dict[CodeType, tuple[Exception, list[Exception]]] = {}  # to Python: why, and in which call
 
@@ -72,14 +74,23 @@ class Follower:
         token, prior = CURRENT.set((self, refusals)), set_eval_frame(None if may_be_stopped else _on_frame)
         try:
             return self._entry(*args, **kwargs)
-        except BaseException:
+        except BaseException as error:
             set_eval_frame(None)
             # What Dynamo could not follow may have been this very error, and the next call's inputs may be good.
             self._left = {code: left for code, left in self._left.items() if left[1] is not refusals}
+            if isinstance(error, DYNAMOS_ERRORS):
+                self._forget_graphs_of(refusals)
             raise
         finally:
             set_eval_frame(prior)
             CURRENT.reset(token)
+
+    def _forget_graphs_of(self, call: list[Exception]) -> None:
+        """A graph that ends at a callee's error has no guards on what caused it. Some functions raise often, though."""
+        for code, made_by in list(self._last_capture.items()):
+            if made_by is call and self._forgotten[code] < MOST_FORGETTINGS:
+                self._forgotten[code] += 1
+                dynamo.forget_graphs(code)
 
     def run(self, graph: TracedGraph, args: Any) -> Any:
         key = graph, saved_tensor_hooks() is not None, are_hooks_allowed()  # a recording needs some of its own
