@@ -46,7 +46,7 @@ def survey(
     if callable(target):
         from tma_transpose.pytorch.fusing.inspecting import inspect_function  # loads Dynamo
 
-        fn, is_strict = (target.fn, target.strict) if type(target) is Fused else (target, False)
+        fn, is_strict = (target.fn, target.strict) if isinstance(target, Fused) else (target, False)
         with keeping_statistics(fn):
             found = inspect_function(fn, inputs, params or getattr(target, "params", None), is_strict, check)
         kernels, slower = ([(k.analysis, k.given) for k in dry] for dry in (found.kernels, found.slower))

@@ -612,22 +612,16 @@ def test_a_call_with_a_wrong_argument_leaves_no_graph_for_later_calls(device, la
 @pytest.mark.parametrize("outer", ["fuse", "compile"])
 def test_a_fused_attribute_is_bound_only_where_python_binds_it(outer, device, launches):
     class Layer(nn.Module):
-        last = None
-
-        def __init__(self):
-            super().__init__()
-            self.last = tt.fuse(lambda *given: given[0] * len(given))
-
         @tt.fuse
         def first(self, x):
             return x + 1
 
         def forward(self, x):
-            return self.last(T(self.second(self.first(x))))
+            return self.last(self.second(self.first(x)))
 
     Layer.second = tt.fuse(lambda self, x: x.relu())
-    layer, x = Layer(), torch.randn(48, 56, device=device)
-    layer.forward = tt.fuse(layer.forward)
+    layer, x = Layer(), torch.randn(3, 48, 56, device=device)
+    layer.forward, layer.last = tt.fuse(layer.forward), tt.fuse(nn.PixelUnshuffle(2))
     model = nn.Sequential(layer)
     whole = tt.fuse(model, strict=True) if outer == "fuse" else torch.compile(model, fullgraph=True, backend="eager")
-    assert torch.equal(whole(x), T((x + 1).relu())) and len(launches) == (outer == "fuse")
+    assert torch.equal(whole(x), layer.last.fn((x + 1).relu())) and len(launches) == (outer == "fuse")

@@ -5,10 +5,11 @@ import sys
 import warnings
 from collections.abc import Callable
 from copy import copy
-from types import CodeType
+from types import CodeType, MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
 
 from tma_transpose.errors import AlwaysNew, FaultWarning, InvalidParams, KernelFault, NoKernels, SetupError
 from tma_transpose.planning.params import TransposeParams
@@ -19,6 +20,10 @@ if TYPE_CHECKING:
 
 
 class Fused:
+    def __new__(cls, fn: Any, *_: Any) -> "Fused":
+        """Python binds neither a module nor a bound method again. Dynamo in torch 2.11 would, given a `__get__`."""
+        return super().__new__(Fused if isinstance(fn, MethodType | Module) else _Binding)
+
     def __init__(self, fn: Callable[..., Any], params: TransposeParams | None, strict: bool) -> None:
         if not callable(fn):
             raise TypeError(f"fn must be a function or a module, not {type(fn).__name__}")
@@ -28,13 +33,6 @@ class Fused:
         self.fn, self.params, self.strict = fn, params, strict
         self._follower: Follower | None = None
         self._causes: set[str] = set()
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        if is_dynamo_compiling():  # in torch 2.11 it also binds an instance's own attributes, as Python never does
-            from tma_transpose.pytorch.fusing.capture import under_compile
-
-            instance = instance if under_compile.is_in_class(id(self), type(instance)) else None
-        return self if instance is None else functools.partial(self, instance)
 
     @property
     def __code__(self) -> CodeType:
@@ -81,6 +79,11 @@ class Fused:
                 self._causes.add(cause)
                 kind = FaultWarning if isinstance(refusal, KernelFault) else UserWarning
                 warnings.warn(f"{getattr(self.fn, '__name__', 'the function')} runs eagerly: {cause}", kind, 3)
+
+
+class _Binding(Fused):
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else functools.partial(self, instance)
 
 
 def _traced(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -110,7 +110,8 @@ def guarded_class_attributes() -> Iterator[None]:
 
     def inline(own: Any, tracer: Any, function: Any, *arguments: Any) -> Any:
         is_plain = type(function).__name__ in ("UserFunctionVariable", "UserMethodVariable")
-        if is_plain and (source := function.get_source()):
+        # The source that it gives a descriptor's `__get__` does not exist.
+        if is_plain and function.fn.__name__ != "__get__" and (source := function.get_source()):
             VariableBuilder(tracer, source)(function.fn)
         return own(tracer, function, *arguments)
 

@@ -114,8 +114,3 @@ for _name, _written, _result in (("fused", "Tensor[]", "Tensor[]"), ("fused_out"
     _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")  # a cast has no gradient
     _LIBRARY.impl(_name, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"tma_transpose::{_name}", _run, lib=_LIBRARY)
-
-
-@torch.compiler.assume_constant_result
-def is_in_class(identity: int, kind: type) -> bool:
-    return any(id(one) == identity for base in kind.__mro__ for one in vars(base).values())
