@@ -48,6 +48,10 @@ def reflected(x):
     return T(pad(x[None], (2, 3, 4, 4), "reflect")[0].tril(9))
 
 
+def flipped_to_nchw(x):
+    return T(x.flip(1), (0, 3, 1, 2))
+
+
 def joined(*parts):
     return T(torch.cat(parts, 1))
 
@@ -143,6 +147,7 @@ def family_calls(device):
     # Skews along an outer axis, and idle lanes.
     yield partial(T, dims=(2, 1, 0)), tensors((2, 135, 64)), {"method": "runs", "tile_size1": 64, "tile_size2": 64}
     yield T, tensors((301, 40)), {"method": "runs", "tile_size1": 80, "lanes_along_free_side": 4}
+    yield flipped_to_nchw, tensors((9, 12, 7, 16)), {"method": "runs", "tile_size1": 2048, "tile_size2": 2048}
     yield delayed, [*tensors((200, 144)), torch.zeros((), device=device)], {}
 
 

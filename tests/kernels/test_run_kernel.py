@@ -47,6 +47,20 @@ def test_lanes_that_step_over_short_axes_keep_off_each_others_banks(outer, inner
     assert plan.kernel.loads[0].skew_axis == len(outer) and (offset or bank_conflict_ways(plan) <= 2)
 
 
+@pytest.mark.parametrize("offset", [0, 3])
+@pytest.mark.parametrize(
+    "function", [lambda x: x.flip(1), lambda x: torch.cat([x.flip(1), x[:, :3]], 1) + 1], ids=["flip", "cat"]
+)
+def test_so_do_lanes_that_wrap_around_a_short_axis(function, offset, device, launches):
+    def channels_first(x):
+        return T(function(x), (0, 3, 1, 2))
+
+    x = torch.randn(9 * 12 * 7 * 16 + offset, device=device).bfloat16()[offset:].view(9, 12, 7, 16)
+    params = tt.TransposeParams(method="runs", tile_size1=2048, tile_size2=2048)
+    assert_identical(tt.fuse(channels_first, params)(x), channels_first(x))
+    assert len(launches) == 1 and bank_conflict_ways(launches[0]) <= 6
+
+
 @pytest.mark.parametrize("shape", [(40, 9, 26), (40, 301)], ids=str)
 @pytest.mark.parametrize("lanes", [4, 6])
 def test_lanes_past_a_runs_end_are_idle(lanes, shape, device):

@@ -93,9 +93,9 @@ FORMS = {
         "nvfuser",
     ),
     "reshape to the sizes of another tensor": (
-        lambda x, y: P(ops.add(ops.reshape(swapped(x), ops.shape(y)), y)),
-        lambda x, y: [T(x.T.reshape(y.shape) + y)],
-        "tiles",
+        lambda x, y: P(ops.reshape(x, ops.shape(swapped(y)))),
+        lambda x, y: [T(x.reshape(y.T.shape))],
+        "nvfuser",
     ),
     "cast with an amax": (
         lambda x, y: [q := to_fp8(x), P(q), amax(x)],
@@ -248,8 +248,7 @@ def test_random_chains_of_moves(seed, device):
             for _ in range(generator.randint(1, 4)):
                 value, expected = random_step(generator, value, expected)
             fd.add_output(P(ops.neg(value)))
-        if (reason := tt.explain(fd, [x]).reason) is not None:
-            assert "not a transpose" in reason
+        if "not a transpose" in str(tt.explain(fd, [x]).reason):
             continue
         assert_identical(*tt.schedule(fd, [x])(x), T(-expected))
         taken += 1

@@ -93,7 +93,7 @@ def test_results_that_share_only_a_broadcast_input(shape, kernel, device, flag, 
     assert launches.names == [f"tma_transpose_{kernel}"] and len(launches[0].problem.outputs) == 2
 
 
-@pytest.mark.parametrize("shape", [(640, 512), (160, 128)], ids=str)
+@pytest.mark.parametrize("shape", [(640, 512), (160, 128), (40, 32)], ids=str)
 def test_the_flag_declines_scattered_loads_and_schedule_takes_them(shape, device, launches):
     x = torch.randn(shape, device=device)
     fd = define(lambda x: P(ops.reshape(ops.permute(x, [1, 0]), list(shape))), x)
@@ -104,7 +104,7 @@ def test_the_flag_declines_scattered_loads_and_schedule_takes_them(shape, device
     assert_one_kernel_with_windows(launches)
 
 
-@pytest.mark.parametrize(("matrices", "is_declined"), [(200, True), (2000, False)])
+@pytest.mark.parametrize(("matrices", "is_declined"), [(100, True), (200, True), (2000, False)])
 def test_it_declines_a_small_batch_of_tiny_padded_matrices(matrices, is_declined):
     x = torch.empty(matrices, 7, 7, dtype=torch.float16)
     found = tt.explain(define(lambda x: P(ops.pad(x, [1, 1, 1, 1]), [0, 2, 1]), x), [x])

@@ -112,6 +112,10 @@ def test_scattered_loads_take_two_kernels(function, shape, kernels, device, laun
     assert len(launches) == len(tt.explain(function, [x]).kernels) == kernels
 
 
+def test_so_do_those_of_wide_elements_that_do_not_fit_in_l2():
+    assert len(tt.explain(reshaped_between, [torch.empty(5120, 4096, device="meta")]).kernels) == 2
+
+
 @pytest.mark.parametrize("shape", [(67, 131), (3, 33, 45)])
 def test_the_run_kernel_takes_an_amax(shape, device, launches):
     x, amax = torch.randn(shape, device=device).bfloat16(), torch.zeros((), device=device)

@@ -195,12 +195,22 @@ def _load(
     steps = [(store.order[store.lane_step[0]], store.lane_step[1]) for store in stores]
     (gathered, period), skew_axis = steps[stores.index(reader)], -1
     may_skew = all(gathered not in s.order or own == (gathered, period) for s, own in zip(stores, steps, strict=True))
+    after_gathered = next(iter(reader.order[reader.order.index(gathered) + 1 :]), None)
     strides, rows, inside = [0] * len(tile), extents[order[rank - 1]], itemsize
     for place, axis in enumerate(order):
+        # Where the gathered axis is too short for a skew, the lanes spread along the next. So its rows are set apart.
+        is_crowded = skew_axis < 0 and strides[gathered] > itemsize and strides[gathered] * period % 64 == 0
+        is_spread = (
+            is_crowded and axis == after_gathered and gcd(inside, extents[gathered] * strides[gathered]) % 32 == 0
+        )
+        if is_spread and place < rank:
+            rank, rows = place, extents[order[place - 1]]
+            is_aligned &= all(operand.strides[a] * itemsize % VECTOR_BYTES == 0 for a in order[rank:])
         extent, stride, slack = extents[axis], inside, 0 if is_aligned else VECTOR_BYTES - itemsize
         if place >= rank:
             stride += slack + (operand.strides[axis] * itemsize - inside - slack) % VECTOR_BYTES
-            if axis in (reader.order[:-1] if reader.order[0] in order else reader.order) and stride % 32 == 0:
+            is_across = axis in (reader.order[:-1] if reader.order[0] in order else reader.order)
+            if (is_across or is_spread) and stride % 32 == 0:
                 stride += VECTOR_BYTES  # a warp gathers across this axis, so its rows must not share banks
         strides[axis] = stride if extent > 1 or place < rank else 0
         inside += (extent - 1) * stride
