@@ -1,7 +1,9 @@
 """`bench --training`: the forward and backward pass of a Llama block and of a layer of experts, in fp8 and without."""
 
 import importlib.util
+import random
 import statistics
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,11 +12,10 @@ import torch
 from torch import Tensor, nn
 
 import tma_transpose as tt
-from tma_transpose.perf.timing import ROUNDS
 from tma_transpose.perf.training_layers import Experts, LlamaBlock, in_bfloat16
 
 BFLOAT16, TORCHAO = "bfloat16", {"torchao tensor": "tensorwise", "torchao row": "rowwise"}
-STEPS_IN_A_ROW = 3
+ROUNDS, STEPS_IN_A_ROW = 5, 12
 
 
 class Sizes(NamedTuple):
@@ -74,7 +75,7 @@ def step_of(case: Case, sizes: Sizes, device: str = "cuda") -> Callable[..., tup
 
 
 def measure_training() -> pd.DataFrame:
-    """The candidates take turns. The error is that of the worst gradient, against bfloat16's."""
+    """The candidates take turns, in changing order. The error is that of the worst gradient, against bfloat16's."""
     steps, rows, exact = {}, {}, dict[str, tuple[Tensor, ...]]()
     for case in cases():
         try:
@@ -93,8 +94,12 @@ def measure_training() -> pd.DataFrame:
             "error, %": 100 * error,
             "held after forward, MB": _held_bytes(steps[case]) / 1e6,
         }
-    rounds = [[_milliseconds(step) for step in steps.values()] for _ in range(ROUNDS)]
-    table = pd.DataFrame(rows.values()).assign(ms=[statistics.median(times) for times in zip(*rounds, strict=True)])
+    times: dict[Case, list[tuple[float, float]]] = {case: [] for case in steps}
+    for seed in range(ROUNDS):
+        for case in random.Random(seed).sample(list(steps), len(steps)):
+            times[case].append(_milliseconds(steps[case]))
+    on_gpu, on_host = zip(*(map(statistics.median, zip(*own, strict=True)) for own in times.values()), strict=True)
+    table = pd.DataFrame(rows.values()).assign(**{"host, ms": on_host}, ms=on_gpu)
     speeds = table.groupby(["layer", "mode"])["ms"].transform("first") / table["ms"]
     return table.assign(ms=table["ms"].map("{:.2f}".format), **{"over bfloat16": speeds.map("{:.2f}".format)})
 
@@ -105,12 +110,17 @@ def _held_bytes(step: Callable[..., Any]) -> int:
     return allocated[1] - allocated[0]
 
 
-def _milliseconds(step: Callable[[], Any]) -> float:
+def _milliseconds(step: Callable[[], Any]) -> tuple[float, float]:
+    """On the GPU, and on the host. The first steps let the host run ahead, and the clock settle at its power limit."""
     start, end = torch.cuda.Event(True), torch.cuda.Event(True)
-    step()  # which lets the host run ahead, as it does in training
+    before = time.perf_counter()
+    step()
+    on_host = time.perf_counter() - before
+    for _ in range(STEPS_IN_A_ROW):
+        step()
     start.record()
     for _ in range(STEPS_IN_A_ROW):
         step()
     end.record()
     end.synchronize()
-    return float(start.elapsed_time(end) / STEPS_IN_A_ROW)
+    return float(start.elapsed_time(end) / STEPS_IN_A_ROW), 1e3 * on_host

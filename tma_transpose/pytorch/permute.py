@@ -97,9 +97,7 @@ def contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_
 
 def _is_bare(x: Tensor) -> bool:
     """Whether its memory is all there is to it."""
-    if type(x) not in PLAIN_TYPES or x.layout is not strided or x.is_nested or x.is_quantized:
-        return False
-    return not is_lazy(x)
+    return type(x) in PLAIN_TYPES and x.layout is strided and not (x.is_nested or x.is_quantized or is_lazy(x))
 
 
 def _copy(x: Tensor, dims: tuple[int, ...], pad: bool) -> Tensor:

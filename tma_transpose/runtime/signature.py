@@ -14,11 +14,13 @@ Signature = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
 # The last number of a signature is the address modulo 16, plus this where the storage is at address 0. That is so
 # of a meta tensor, and of one whose memory was freed, as FSDP frees a parameter's.
 NO_MEMORY = 16
+LARGEST_STORAGE = 2**44  # bytes
 
 
 def signature(x: torch.Tensor) -> Signature:
     address = x.data_ptr()
-    return x.shape, x.stride(), x.dtype, x.device, address & 15 | (address == x.storage_offset() * x.itemsize) << 4
+    is_freed = address < LARGEST_STORAGE and address == x.storage_offset() * x.itemsize  # the first spares two calls
+    return x.shape, x.stride(), x.dtype, x.device, address & 15 | is_freed << 4
 
 
 def require_memory(key: Signature) -> None:
