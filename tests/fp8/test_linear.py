@@ -219,3 +219,10 @@ def test_a_second_derivative_is_refused_and_never_zero():
     x = torch.ones(4, 16, requires_grad=True)
     with pytest.raises(RuntimeError, match="no second derivative"):
         torch.autograd.grad(tt.fp8.Linear(16, 16)(x).sum(), x, create_graph=True)
+
+
+def test_convert_says_that_it_leaves_stacked_experts(caplog):
+    model = nn.ModuleDict({"experts": nn.ParameterList([torch.ones(4, 16, 16)]), "out": nn.Linear(16, 16)})
+    assert (
+        isinstance(tt.fp8.convert(model)["out"], tt.fp8.Linear) and "stacked experts such as experts.0" in caplog.text
+    )

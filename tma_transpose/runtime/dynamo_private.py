@@ -17,6 +17,7 @@ from torch._dynamo.convert_frame import (
     compile_lock,
     convert_frame_assert,
 )
+from torch._dynamo.eval_frame import always_optimize_code_objects
 from torch._dynamo.exc import Unsupported as GraphBreak
 from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.hooks import Hooks
