@@ -14,9 +14,10 @@ test: $(INSTALLED)
 test-long: $(INSTALLED)
 	$(BIN)/pytest -n auto -m "not profiler and long"
 
-# Everything, and it fails where there is no GPU.
+# Everything, and it fails where there is no GPU. Each profiler takes minutes, so no worker is handed several at once.
 test-gpu: $(INSTALLED)
-	$(BIN)/pytest -n auto --require-gpu
+	$(BIN)/pytest -n auto --require-gpu -m "not profiler"
+	$(BIN)/pytest -n auto --require-gpu -m profiler --maxschedchunk 1
 
 # The two ends of the range of torch, with no nvFuser. Only the emulator has a compiler: the product would take CXX.
 test-newest: .venv-newest/installed

@@ -11,12 +11,7 @@ from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, reset_
 from torch._dynamo import config
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.comptime import comptime
-from torch._dynamo.convert_frame import (
-    always_optimize_code_objects,
-    catch_errors_wrapper,
-    compile_lock,
-    convert_frame_assert,
-)
+from torch._dynamo.convert_frame import catch_errors_wrapper, compile_lock, convert_frame_assert
 from torch._dynamo.eval_frame import always_optimize_code_objects
 from torch._dynamo.exc import Unsupported as GraphBreak
 from torch._dynamo.guards import _get_closure_vars
