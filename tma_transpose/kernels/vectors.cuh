@@ -53,6 +53,10 @@ template <class T, int kCount> struct Vector {
         T item = convert<T>(values[i]);
         memcpy(vector.registers + i * sizeof(T) / 4, &item, sizeof(T));
       }
+    } else if constexpr (sizeof(T) == 1 && !(kIsNarrow<T> && kIsSame<Value, float>)) {
+      // In this form the compiler sees that bytes which stay in their places need no work.
+      vector = {};
+      FOR_RANGE(i, 0, kCount) vector.registers[i / 4] |= unsigned(bitCast<Bits>(convert<T>(values[i]))) << i % 4 * 8;
     } else {
       FOR_RANGE(i, 0, kRegisters) {
         const Value* own = values + i * kPerRegister;
@@ -68,7 +72,7 @@ template <class T, int kCount> struct Vector {
       return T::pair(values[0], values[1]);
     } else {
       unsigned low = bitCast<Bits>(convert<T>(values[0])), high = bitCast<Bits>(convert<T>(values[1]));
-      return low | high << 8 * sizeof(T);
+      return low | high << 16;
     }
   }
 };
