@@ -17,6 +17,7 @@ static unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
   return picked;
 }
 
+static int __clz(unsigned x) { return __builtin_clz(x); }
 static unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 static unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) { return (uint64_t(high) << 32 | low) >> shift % 32; }
 

@@ -5,6 +5,7 @@
 
 static unsigned sharedAddress(const void* pointer) { return toSmem(pointer); }
 static const char* sharedPointer(unsigned address) { return array + address; }
+static unsigned opaque(unsigned value) { return value; }
 static bool isElected() { return threadIdx.x == 0; }
 static void addIfSet(unsigned& sum, int addend, unsigned mask, unsigned bit) { sum += mask & bit ? addend : 0; }
 
@@ -24,6 +25,7 @@ template <class Word> void storeGlobalIf(bool wanted, void* to, Word word) { if 
 static void fetchIntoL2(const void* from) { isSound(from, 1, false); }
 static void raiseGlobal(void* cell, int bits) { if (isSound(cell, 4, false)) *(int*)cell = max(*(int*)cell, bits); }
 static void require(bool holds, const char*) { faults |= holds ? 0 : kFailedAssert; }
+#define __builtin_assume(holds) require(holds, "")
 
 static void initBarrier(char* barrier, unsigned count) { mbarrier::init(toSmem(barrier), count); }
 static void arriveAt(char*) { mbarrier::arriveExpectTX(0, 0); }

@@ -66,7 +66,7 @@ def refuse_tiny_matrices(problem: Problem, gpu: Gpu) -> None:
     Stock nvFuser asserts on an offset pointer, so those stay with us, however slow.
     """
     rows, columns = along_output(problem).sizes[-2:]
-    is_plain = all(operand.alignment == VECTOR_BYTES and operand.role != "mask" for operand in problem.inputs)
+    is_plain = all(operand.alignment == VECTOR_BYTES and not operand.is_bounded for operand in problem.inputs)
     if _has_tiny_matrices(problem, gpu) and is_plain and problem.moved_bytes >= RUNS_MIN_BYTES:
         raise Unsupported(
             f"it is a batch of {rows} x {columns} matrices, too small to fill a block each. "

@@ -29,7 +29,7 @@ def refuse_if_stock_is_faster(problem: Problem, gpu: Gpu) -> None:
         raise Unsupported("a reshape across a transpose scatters its loads, so nvFuser's own kernel is faster")
     *batch, rows, columns = along_output(problem).sizes
     is_tiny = prod(batch) > 1 and problem.moved_bytes < MIN_MATRIX_BYTES * prod(batch)
-    if is_tiny and any(o.role == "mask" for o in problem.inputs) and "runs" not in methods_for(problem, gpu):
+    if is_tiny and any(o.is_bounded for o in problem.inputs) and "runs" not in methods_for(problem, gpu):
         raise Unsupported(f"it pads or concatenates a few {rows} x {columns} matrices, too small to fill a block")
 
 

@@ -32,6 +32,7 @@ from tma_transpose.ir.windows import Lookup, Member, Table
 # A later slice may drop some loads, so a value on the way may have more than a kernel takes. Joins of joins multiply
 # them, and would take minutes to reach the kernel's own limit.
 MAX_LOADS = 8 * MAX_OPERANDS
+ZEROS = "0", "0.0", "False"  # as constants are spelt. No bit of them is set, unlike -0.0.
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,11 @@ class Expressions:
 
     def place(self, value: Value, stages: Sequence[Stage], around: Value) -> Value:
         """As `move`, with `around` for what lies outside. Both have one dtype."""
-        return self.choose(stages, self.move(value, stages, around.shape), around)
+        moved, outside = self.move(value, stages, around.shape), self._nodes[around.node].step
+        outside = self._nodes[outside.sources[0]].step if outside.op == "cast" else outside
+        # A load gives zeros outside its window, so those need no mask.
+        is_zero = outside.op == "constant" and outside.detail in ZEROS
+        return moved if is_zero and self._nodes[moved.node].chain else self.choose(stages, moved, around)
 
     def choose(self, stages: Sequence[Stage], inside: Value, outside: Value) -> Value:
         """By whether the stages lead inside."""

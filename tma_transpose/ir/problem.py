@@ -52,6 +52,11 @@ class Operand:
         return all(self.strides) and self.role != "mask"
 
     @property
+    def is_bounded(self) -> bool:
+        """As the operands of a pad or a join are."""
+        return bool(self.window and self.window.bounds)
+
+    @property
     def axes_inside_out(self) -> list[int]:
         return sorted((axis for axis, stride in enumerate(self.strides) if stride), key=self.strides.__getitem__)
 

@@ -76,7 +76,7 @@ class Table:
 @dataclass(frozen=True)
 class Window:
     derived: tuple[Derived, ...]
-    bounds: tuple[Bound, ...]  # an element exists where all hold. Elsewhere nothing is read.
+    bounds: tuple[Bound, ...]  # an element exists where all hold. Elsewhere it is zero, and nothing is read.
     address: Form  # in elements from the tensor's start
     span: int  # every address that exists is lower
     elements: int  # of the tensor, the most that it can read

@@ -16,6 +16,12 @@ struct alignas(64) TensorMap {
 __device__ inline unsigned sharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 __device__ inline const char* sharedPointer(unsigned address) { return (char*)__cvta_shared_to_generic(address); }
 
+// The compiler then holds it in a register, and knows nothing of its range.
+__device__ inline unsigned opaque(unsigned value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 // True in one thread of the block. Unlike a test of the thread's number, it lets TMA take its operands as uniform.
 __device__ inline bool isElected() {
   unsigned elected;
@@ -58,6 +64,7 @@ template <class Word> __device__ inline Word loadGlobalIf(unsigned mask, unsigne
   if constexpr (sizeof(Word) == 4) asm(LOAD_IF("b32", "%0") WORDS);
   if constexpr (sizeof(Word) == 8) asm(LOAD_IF("v2.b32", "{%0, %1}") WORDS);
   if constexpr (sizeof(Word) == 16) asm(LOAD_IF("v4.b32", "{%0, %1, %2, %3}") WORDS);
+  if constexpr (sizeof(Word) < 4) __builtin_assume(words[0] < 1 << 8 * sizeof(Word));
   Word word;
   memcpy(&word, words, sizeof word);
   return word;
@@ -65,11 +72,13 @@ template <class Word> __device__ inline Word loadGlobalIf(unsigned mask, unsigne
 
 template <class Word> __device__ inline void storeSharedIf(unsigned mask, unsigned bit, unsigned to, Word word) {
 #define STORE_IF(type, from) "{" IF_SET("%5", "%6") "st.shared." type " [%4], " from ";}"
-#define STORED ::"r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(to), "r"(mask), "r"(bit) : "memory"
+#define STORED \
+  ::"r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(to), "r"(mask), "r"(bit), "h"(half) : "memory"
   unsigned words[4] = {};
   memcpy(words, &word, sizeof word);
-  if constexpr (sizeof(Word) == 1) asm volatile(STORE_IF("u8", "%0") STORED);
-  if constexpr (sizeof(Word) == 2) asm volatile(STORE_IF("u16", "%0") STORED);
+  unsigned short half = words[0];  // widening it would cost an instruction
+  if constexpr (sizeof(Word) == 1) asm volatile(STORE_IF("u8", "%7") STORED);
+  if constexpr (sizeof(Word) == 2) asm volatile(STORE_IF("u16", "%7") STORED);
   if constexpr (sizeof(Word) == 4) asm volatile(STORE_IF("b32", "%0") STORED);
   if constexpr (sizeof(Word) == 8) asm volatile(STORE_IF("v2.b32", "{%0, %1}") STORED);
   if constexpr (sizeof(Word) == 16) asm volatile(STORE_IF("v4.b32", "{%0, %1, %2, %3}") STORED);

@@ -18,11 +18,11 @@ struct SubTile {
   int taken = kWidth;          // of its rows, in this pass. No bound or quotient of a steady window changes in them.
 
   __device__ SubTile(const Tile& tile, unsigned number) : tile(tile) {
+    unsigned limit = Fill::kSubTiles;
     FOR_RANGE(place, 0, Fill::kAxes) {
       int axis = Fill::axis(place);
-      unsigned index = number % Fill::count(axis) * (place ? 1 : kChunk);
+      unsigned index = takeDigit(number, limit, Fill::count(axis)) * (place ? 1 : kChunk);
       first[axis] = index + (axis == Fill::kRowAxis) * (index / Fill::kRowStep) * (kWidth - 1) * Fill::kRowStep;
-      number /= Fill::count(axis);
     }
   }
 

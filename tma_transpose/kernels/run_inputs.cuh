@@ -7,6 +7,17 @@ __device__ constexpr int haloOf(int axis) {
   return halo[axis];
 }
 
+// Takes the lowest digit off a number below `limit`. The compiler would divide a small one in 16 bits, which is slower.
+__device__ inline unsigned takeDigit(unsigned& number, unsigned& limit, unsigned base) {
+  unsigned whole = number, shift = 32 - __clz(limit * base);
+  bool isPlain = !(base & (base - 1)) || limit > 1 << 15;
+  number = limit <= base ? 0 : isPlain ? whole / base : whole * (((1u << shift) + base - 1) / base) >> shift;
+  limit = (limit + base - 1) / base;
+  unsigned digit = whole - number * base;
+  __builtin_assume(digit < base);
+  return digit;
+}
+
 struct Tile {
   Index sizes[kRank], origin[kRank];  // a pointer to the sizes would put their tensor in local memory
   char* shared;
@@ -17,7 +28,7 @@ struct Tile {
 
 __device__ inline Tile findTile(const Index* sizes) {
   alignas(1024) extern __shared__ char array[];
-  Tile tile{{}, {}, array};
+  Tile tile{{}, {}, (char*)sharedPointer(opaque(sharedAddress(array)))};
   FOR_RANGE(axis, 0, kRank) tile.sizes[axis] = sizes[axis];
   findOrigin<kGridRank>(tile.origin, sizes, blockIdx.x, [](int axis) { return haloOf(axis); });
   return tile;

@@ -54,34 +54,34 @@ template <class Store> struct Output {
   static constexpr int kLead = haloOf(kLast) * Store::kRow;  // elements of a loaded run before the stored one
   const Strided& tensor;
   const Tile& tile;
-  Type* corner;
+  Index corner = 0;
 
   // A run of the output.
   struct Row {
-    Type* to;
+    Index start;         // in the tensor
     int indices[kRank];  // in the loaded tile, along the axes that it does not span
     int shift;           // elements from the bound on which its vectors start to its first element
     bool exists;
   };
 
-  __device__ Output(const Strided& tensor, const Tile& tile) : tensor(tensor), tile(tile), corner((Type*)tensor.data) {
+  __device__ Output(const Strided& tensor, const Tile& tile) : tensor(tensor), tile(tile) {
     FOR_RANGE(axis, 0, kRank) corner += tile.origin[axis] * tensor.strides[axis];
   }
 
   __device__ Row findRow(unsigned run) const {
     Row row{corner, {}, 0, true};
-    Index offset = 0;
+    unsigned limit = Store::kRuns;
     FOR_RANGE(place, kRunRank, kRank) {
-      int axis = Store::axis(place), index = run % extentOf(axis);
-      run /= extentOf(axis);
+      int axis = Store::axis(place), index = takeDigit(run, limit, extentOf(axis));
       row.exists &= tile.origin[axis] + index < tile.sizes[axis];
       row.indices[axis] = index + haloOf(axis);
-      offset += index * tensor.strides[axis];
+      row.start += index * tensor.strides[axis];
     }
-    row.to += offset;
-    row.shift = (uintptr_t(row.to) & (Store::kGranule ? Store::kGranule - 1 : 0)) / sizeof(Type);
+    row.shift = (uintptr_t(pointerAt(row, 0)) & (Store::kGranule ? Store::kGranule - 1 : 0)) / sizeof(Type);
     return row;
   }
+
+  __device__ Type* pointerAt(const Row& row, int position) const { return (Type*)tensor.data + (row.start + position); }
 
   // Where an input has the element at `position` along a row.
   template <class Load> __device__ unsigned addressIn(const Input<Load>& input, const Row& row, int position) const {
@@ -151,13 +151,14 @@ template <class Store> struct Output {
     int begin = Store::kHalo && tile.origin[kLast] ? -Store::kHalo * Store::kRow : 0;
     int end = min(Index(extentOf(kLast)), tile.sizes[kLast] - tile.origin[kLast]) * Store::kRow;
     FOR_RANGE(step, 0, int((count + kThreads - 1) / kThreads)) {
-      unsigned item = step * kThreads + threadIdx.x;
-      Row row = findRow(item / group % Store::kRuns);
-      unsigned slot = item / (group * Store::kRuns) * group + item % group;
+      unsigned item = step * kThreads + threadIdx.x, rest = item, limit = (step + 1) * kThreads;
+      unsigned lane = takeDigit(rest, limit, group);
+      Row row = findRow(takeDigit(rest, limit, Store::kRuns));
+      unsigned slot = rest * group + lane;
       int position = slot * kVector - row.shift;
       bool isBusy = item < count && (Store::kSlots == Store::kVectors || slot < Store::kVectors);
       if (isBusy && row.exists && begin <= position && position + kVector <= end)
-        storeGlobal(row.to + position, computed(program, gather(inputs, row, position)...));
+        storeGlobal(pointerAt(row, position), computed(program, gather(inputs, row, position)...));
     }
     if constexpr (kVector > 1) storeCutVectors(begin, end, program, inputs...);
   }
@@ -180,7 +181,7 @@ template <class Store> struct Output {
       bool isOurs = start != cut && 0 <= start && start < Store::kVectors * kVector;
       if (row.exists && isOurs && begin <= position && position < end) {
         auto value = Store::compute(program, one(inputs, row, position)...);
-        storeGlobal(row.to + position, Vector<Type, 1>::packing(&value).word());
+        storeGlobal(pointerAt(row, position), Vector<Type, 1>::packing(&value).word());
       }
     }
   }

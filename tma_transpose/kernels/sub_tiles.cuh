@@ -5,7 +5,8 @@ struct RowBits { unsigned rows, bit; };  // the rows to load, and the one that i
 
 // An operand's sub-tile is a few lines that run along its own innermost axis.
 template <class Move> struct Lines {
-  using Access = Vector<typename Move::Type, Move::kVector * Move::kSpacing>;
+  using Access = Vector<typename Move::Type, Move::kVector>;
+  using Spaced = Vector<typename Move::Type, Move::kVector * Move::kSpacing>;
   using Word = typename Access::Word;
   static constexpr bool kCrossing = Move::kIsCrossing;
   static constexpr int kRows = Move::kHasSwizzledAxis ? kWidth : 1, kColumns = Move::kHasFreeAxis ? kChunk : 1;
@@ -36,13 +37,14 @@ template <class Move> struct Lines {
     auto* from = find(tensor, place, row, column, isInside) - Move::kPhase;
     if constexpr (Move::kIsMask) return {isInside};
     auto [rows, bit] = place.wantedRows(row, column, Move::kHasSwizzledAxis, Move::kHasFreeAxis && !Move::kIsEnclosed);
-    return Access::of(loadGlobalIf<Word>(isInside ? rows : 0, bit, from));
+    auto loaded = Spaced::of(loadGlobalIf<typename Spaced::Word>(isInside ? rows : 0, bit, from));
+    return loaded.template thinned<Move::kSpacing, Move::kPhase>();
   }
 
   __device__ static auto at(const Access (&held)[kLines][kAccesses], int row, int column) {
     int line = (kCrossing ? column : row) % kLines, along = (kCrossing ? row : column) % kLength;
-    int step = Move::kIsBackwards ? -1 : Move::kSpacing;
-    return held[line][along / Move::kVector][Move::kPhase + along % Move::kVector * step];
+    int place = along % Move::kVector;
+    return held[line][along / Move::kVector][Move::kIsBackwards ? Move::kVector - 1 - place : place];
   }
 };
 

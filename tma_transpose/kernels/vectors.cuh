@@ -43,6 +43,21 @@ template <class T, int kCount> struct Vector {
     }
   }
 
+  // Every kStep-th element from kFirst. Taken singly from a load with a predicate, each would cost two instructions.
+  template <int kStep, int kFirst> __device__ auto thinned() const {
+    if constexpr (kStep == 1) {
+      return *this;
+    } else {
+      constexpr unsigned picks = (sizeof(T) == 1 ? 0x6420 : 0x5410) + kFirst % 2 * sizeof(T) * 0x1111;
+      Vector<T, kCount / 2> half;
+      FOR_RANGE(i, 0, half.kRegisters) {
+        unsigned low = registers[2 * i], high = registers[(2 * i + 1) % kRegisters];
+        half.registers[i] = sizeof(T) < 4 ? __byte_perm(low, high, picks) : kFirst % 2 ? high : low;
+      }
+      return half.template thinned<kStep / 2, kFirst / 2>();
+    }
+  }
+
   // Converts and packs. One instruction rounds two floats and joins them.
   template <class Value> __device__ static Vector packing(const Value* values) {
     Vector vector;

@@ -10,7 +10,7 @@ import torch
 from tma_transpose.errors import Unsupported
 from tma_transpose.ir.analysis import Analysis, Result, amax_result
 from tma_transpose.ir.dtypes import CARRIERS, DTYPES, widened
-from tma_transpose.ir.expressions import Expressions, Load, TensorInfo, Value
+from tma_transpose.ir.expressions import ZEROS, Expressions, Load, TensorInfo, Value
 from tma_transpose.ir.operations import result_dtype
 from tma_transpose.ir.problem import MAX_OPERATIONS, Scalar, overlaps_itself
 from tma_transpose.ir.quantization import analyze_quantize
@@ -36,7 +36,7 @@ def translate(numbers: tuple[Numbers, Numbers], forms: Forms) -> Analysis:
 
 
 class Translation:
-    """Numbers are arguments, so that their values never shape a kernel."""
+    """Numbers are arguments, so that their values never shape a kernel. Only a pad of zeros has its own."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         plain, amaxes, quantized = ([n for n in nodes if n.name == name] for name in ("store", "amax", "quantize"))
@@ -122,6 +122,9 @@ class Translation:
         stages = [reading(*read), *([replace(writing(*written), is_partial=is_partial)] if written else [])]
         if around is None:
             return self._expressions.move(value, stages, node.shape)
+        if around.name == "fill" and repr(around.args[0]) in ZEROS:
+            zero = self._expressions.constant(0, self._dtype(around.dtype))
+            return self._expressions.place(value, stages, replace(zero, shape=around.shape))
         return self._expressions.place(value, stages, self._value(around))
 
     def _load(self, node: Node) -> Value:
