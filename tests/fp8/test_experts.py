@@ -98,3 +98,9 @@ def test_bad_input_names_its_cause(change, message):
     given = {"x": torch.ones(4, 16), "weight": torch.ones(2, 32, 16), "offsets": torch.tensor([1, 4])}
     with pytest.raises((ValueError, RuntimeError), match=message):
         tt.fp8.grouped_linear(**given | change)
+
+
+@pytest.mark.parametrize("choice", [-1, 3])
+def test_a_choice_that_is_no_expert_is_named(choice):
+    with pytest.raises(RuntimeError, match="at least 0, and below `experts`"):
+        tt.fp8.route(torch.tensor([[0], [choice]]), 3)

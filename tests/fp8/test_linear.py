@@ -226,3 +226,15 @@ def test_convert_says_that_it_leaves_stacked_experts(caplog):
     assert (
         isinstance(tt.fp8.convert(model)["out"], tt.fp8.Linear) and "stacked experts such as experts.0" in caplog.text
     )
+
+
+def test_convert_takes_a_model_with_lazy_modules():
+    model = tt.fp8.convert(nn.ModuleDict({"out": nn.Linear(16, 16), "expert_norm": nn.LazyBatchNorm1d()}))
+    assert isinstance(model["out"], tt.fp8.Linear)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has dropped it")
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_torchscript_trace_is_refused_by_name():
+    with pytest.raises(RuntimeError, match="cannot follow an fp8 layer"):
+        torch.jit.trace(tt.fp8.Linear(16, 16), torch.ones(4, 16))

@@ -90,6 +90,7 @@ def test_repro_inputs_are_saved(inputs, flag, launches):
     fd = define(add_relu, *inputs)
     fd.execute(inputs, save_repro_inputs=True, _enable_options=["tma_transpose"])
     assert len(launches) == 1 and [x.shape for x in fd.fake_inputs] == [x.shape for x in inputs]
+    assert fd.last_repro_script() == fd.repro_script_for(inputs)
 
 
 def test_other_options_are_honoured_or_left_to_nvfuser():

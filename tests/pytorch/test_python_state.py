@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import T, agrees_with_eager, run_python
+from support import T, agrees_with_eager, assert_identical, run_python
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -347,6 +347,9 @@ def test_what_changes_between_calls_is_seen(device, launches, monkeypatch):
         gain = GAIN * Settings.gain * scale[0] * float(os.environ["GAIN"]) * table["w"].shape[0]
         return T(model(x) * gain + table["settings"].offset())
 
+    def reloaded(x, scale):
+        return T(model(x) - table["w"].shape[0])
+
     monkeypatch.setenv("GAIN", "1")
     model, x = nn.Sequential(nn.Linear(40, 40), nn.Dropout(1.0)).to(device).eval(), torch.randn(24, 40, device=device)
     fused, table = tt.fuse(function), {"w": nn.Parameter(torch.ones(2)), "settings": Settings()}
@@ -363,11 +366,25 @@ def test_what_changes_between_calls_is_seen(device, launches, monkeypatch):
         lambda: model.append(nn.Tanh()),
         lambda: setattr(model[0], "forward", torch.sin),
         model.train,
+        lambda: setattr(function, "__defaults__", ([11.0],)),
+        lambda: setattr(function, "__code__", reloaded.__code__),
     )
     for place, change in enumerate(changes):
         change()
         launches.clear()
         assert torch.allclose(fused(x), function(x)) and launches, place
+
+
+@pytest.mark.parametrize("choose", [min, max])
+def test_the_least_or_greatest_of_changing_numbers_keeps_its_type(choose, device, launches):
+    def function(x, factor, count):
+        return T(x * choose(factor, 1)), T(x * choose([2.5, count, 3]))
+
+    fused, x = tt.fuse(function, strict=True), torch.randint(9, (24, 40), device=device)
+    for numbers in ((2.5, 2), (3.5, 4), (0.5, 5), (0.25, 2), (1.5, 7), (4.5, 2)):
+        for pair in zip(fused(x, *numbers), function(x, *numbers), strict=True):
+            assert_identical(*pair)
+    assert len(launches) == 6
 
 
 def test_a_hook_of_all_modules_runs(device, launches):

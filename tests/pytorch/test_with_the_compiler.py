@@ -1,5 +1,8 @@
 """Our calls under torch.compile and torch.export."""
 
+import os
+import shutil
+
 import pytest
 import torch
 from support import FP8, T, assert_identical
@@ -68,6 +71,32 @@ def test_a_fused_cast_stays_one_kernel_with_the_same_bytes(name, device, launche
             assert_identical(*pair)
         first, second = ({step.op for step in plan.kernel.program.steps} for plan in launches)
         assert first == second and cells[0] == cells[1]
+
+
+WRITES = {
+    "an amax": lambda x, slot: tt.cast_transpose(x, FP8, amax=slot[0, 0]),
+    "a fused amax": tt.fuse(lambda x, slot: tt.cast_transpose(x + 1, FP8, amax=slot[0, 0])),
+    "a cast": lambda x, slot: tt.cast_transpose(x, x.dtype, 2.0, out=(torch.empty_like(x), slot)),
+    "a transpose": lambda x, slot: tt.transpose(x, out=slot),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", WRITES)
+def test_a_history_that_is_written_and_then_rolled_keeps_its_values(name, device, launches):
+    if device != "cuda" and not shutil.which(os.environ.get("CXX", "g++")):
+        pytest.skip("Inductor needs a compiler")
+
+    def step(x, history):
+        WRITES[name](x, history[0])
+        history.copy_(history.roll(1, 0))
+
+    compiled, histories = torch.compile(step, fullgraph=True), torch.zeros(2, 4, 32, 16, device=device)
+    found, expected = (history.clone() for history in histories)
+    for x in torch.randn(3, 16, 32, device=device):
+        compiled(x, found)
+        step(x, expected)
+    assert torch.equal(found, expected) and found[1:, 0, 0].all() and len(launches) == 6
 
 
 def test_the_compiler_keeps_the_other_results_and_their_gradients(device, launches):

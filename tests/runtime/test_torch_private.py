@@ -74,8 +74,6 @@ def test_a_hollow_tensor_has_a_layout_and_no_values():
     )
     with pytest.raises(RuntimeError, match="needs the values"):
         x.clone()
-    with private.FakeTensorMode():
-        assert torch.empty(2, device="cuda").is_cuda
 
 
 def test_a_mode_is_pushed_for_one_thread_and_can_be_passed_by():

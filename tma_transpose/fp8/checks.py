@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from tma_transpose.fp8.casts import check_recipe
 from tma_transpose.pytorch.portable import is_dense, require_tensor
@@ -11,6 +12,8 @@ from tma_transpose.pytorch.quantize_checks import SOURCES
 def output_dtype(x: Tensor, weight: Tensor, recipe: str, rank: int) -> torch.dtype:
     """As `F.linear` would have it. `rank` is the weight's."""
     check_recipe(recipe)
+    if is_tracing():
+        raise RuntimeError("torch.jit.trace cannot follow an fp8 layer. Use torch.export or torch.compile")
     for name, one in (("x", x), ("weight", weight)):
         require_tensor(one, name)
         if not is_dense(one):

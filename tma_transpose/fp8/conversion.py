@@ -51,7 +51,7 @@ def convert(model: Model, recipe: str = "row", *, filter: Callable[[nn.Module, s
         require_gemm(recipe, torch.device("cuda") if device.type == "meta" and torch.cuda.is_available() else device)
     for layer in chosen:
         layer.__class__, layer.recipe = Linear, recipe  # type: ignore[assignment]
-    if stacked := [name for name, weight in model.named_parameters() if weight.dim() == 3 and "expert" in name]:
+    if stacked := [name for name, one in model.named_parameters() if "expert" in name and one.data.dim() == 3]:
         logger.warning("fp8.convert leaves stacked experts such as %s as they are. Use grouped_linear", stacked[0])
     logger.log(
         logging.INFO if chosen else logging.WARNING,

@@ -1,5 +1,6 @@
 """PyTorch's fp8 GEMMs, as `a @ b.mT` of what `quantize` gives. A CPU multiplies the same values in float32."""
 
+from collections.abc import Callable
 from functools import cache
 from itertools import pairwise
 
@@ -12,7 +13,6 @@ from tma_transpose.fp8.casts import GEMM_UNIT, RECIPES, cast, cast_weight
 from tma_transpose.ir.recipes import SCALE_PITCH, spelling_of
 from tma_transpose.pytorch.dequantize import dequantize
 from tma_transpose.runtime.dispatcher_private import without_autocast
-from tma_transpose.runtime.torch_private import scaled_grouped_mm
 
 Scaled = tuple[Tensor, Tensor]  # data, and its scales
 SCALINGS = {"tensor": "TensorWise", "row": "RowWise", "1x128": "BlockWise1x128", "128x128": "BlockWise128x128"}
@@ -40,8 +40,10 @@ def gemm(
 def grouped_gemm(a: Scaled, b: Scaled, ends: Tensor, is_fast: bool) -> Tensor:
     """With a scale for each row. `ends` divide a's rows where b has a matrix for each group, and else the sum."""
     if a[0].is_cuda:
-        scales = a[1].flatten(), b[1].flatten(b[0].dim() - 2)
-        return scaled_grouped_mm(a[0], b[0].mT, *scales, ends, out_dtype=torch.bfloat16, use_fast_accum=is_fast)
+        by_row = functional.ScalingType.RowWise
+        scales = a[1].flatten(), by_row, b[1].flatten(b[0].dim() - 2), by_row
+        product: Callable[..., Tensor] = functional.scaled_grouped_mm  # type: ignore[attr-defined]
+        return product(a[0], b[0].mT, *scales, offs=ends, use_fast_accum=is_fast)
     groups, left, right = [slice(*pair) for pair in pairwise([0, *ends.tolist()])], a[0].float(), b[0].float()
     with without_autocast():
         if right.dim() == 3:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tma_transpose.pytorch.portable import require_tensor
+from tma_transpose.runtime.torch_private import assert_async
 
 
 class Routing(NamedTuple):
@@ -46,6 +47,7 @@ def route(choices: Tensor, experts: int, multiple: int = 16) -> Routing:
             f"choices must be integers of shape (tokens, k), and experts and multiple at least 1. "
             f"They are {choices.dtype} of shape {tuple(choices.shape)}, {experts} and {multiple}"
         )
+    assert_async(((choices >= 0) & (choices < experts)).all(), "each choice must be at least 0, and below `experts`")
     ranked, order = choices.flatten().sort(stable=True)
     ends = torch.searchsorted(ranked, torch.arange(experts, device=choices.device), right=True)
     padding = -ends.diff(prepend=ends.new_zeros(1)) % multiple

@@ -18,7 +18,7 @@ from tma_transpose.nvfuser.options import compiler_options
 from tma_transpose.nvfuser.scheduled import ScheduledFusion
 from tma_transpose.nvfuser.stock import bypassed, execute_stock, output_shardings
 from tma_transpose.runtime.call import Call
-from tma_transpose.runtime.torch_private import FakeTensorMode
+from tma_transpose.runtime.dispatcher_private import Hollow
 
 logger = logging.getLogger("tma_transpose")
 _is_enabled: ContextVar[bool] = ContextVar("tma_transpose", default=False)
@@ -73,8 +73,7 @@ def _execute(
             warnings.warn(f"stock nvFuser runs this fusion: {fault}", FaultWarning, stacklevel=2)
         else:
             if save_repro_inputs:
-                mode = FakeTensorMode()
-                fd.fake_inputs = [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in inputs]
+                fd.fake_inputs = [Hollow.like(x, x.device) if isinstance(x, torch.Tensor) else x for x in inputs]
             return call(arguments)
     keywords = {"device": device, "save_repro_inputs": save_repro_inputs, "_disable_options": list(_disable_options)}
     stock = functools.partial(_stock_execute, _enable_options=enable, **keywords)

@@ -26,6 +26,7 @@ from tma_transpose.pytorch.portable import (
     is_being_fused,
     is_direct,
     is_dtensor,
+    must_write_by_copy,
     refuse_array,
     require_tensor,
 )
@@ -71,6 +72,9 @@ def cast_transpose(
         amax = amax.detach() if amax.requires_grad else amax
     if out is not None:
         check_pair(x, dtype, out, pad)
+        if must_write_by_copy():
+            cast, transposed = cast_transpose(x, dtype, number if tensor is None else tensor, amax=amax)
+            return out[0].copy_(cast), out[1].copy_(transposed)
     elif is_dtensor(x):
         return _cast_shards(x, dtype, tensor, number, amax, pad)
     elif amax is not None or pad:
@@ -82,6 +86,10 @@ def cast_transpose(
     if is_direct(x, tensor, amax, *out):
         _run_into(x, tensor, number, amax, out[0], out[1])
         torch.autograd.graph.increment_version(out if amax is None else [*out, amax])
+    elif amax is not None and x.numel() and must_write_by_copy():
+        largest = torch.zeros_like(amax)
+        _cast_transpose_out_op(x, tensor, number, largest, out[0], out[1])
+        amax.copy_(torch.maximum(amax, largest))
     else:
         _cast_transpose_out_op(x, tensor, number, amax, out[0], out[1])
     return out[0], out[1]

@@ -54,7 +54,9 @@ class Fused:
         if is_watched():  # a tracer, a mode or a transform needs to see each operation
             return self.fn(*args, **kwargs)
         refusals: list[Exception] = []
-        result = (self._follower or self._new_follower()).follow(args, kwargs, refusals)
+        if (follower := self._follower) is None or follower.is_outdated():
+            follower = self._new_follower()
+        result = follower.follow(args, kwargs, refusals)
         if refusals:
             self._report(refusals)
         return result

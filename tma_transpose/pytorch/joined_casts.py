@@ -26,7 +26,7 @@ def text_of(inputs: Sequence[fx.Node], steps: Sequence[tuple[fx.Node, Any, Any, 
     return json.dumps([len(inputs), *((str(op), args, kwargs) for _, op, args, kwargs in steps)], default=encoded)
 
 
-def _graph_of(text: str) -> fx.Graph:
+def graph_of(text: str) -> fx.Graph:
     def decoded(item: Any) -> Any:
         match item:
             case {"$value": place}:
@@ -47,10 +47,6 @@ def _graph_of(text: str) -> fx.Graph:
     return graph
 
 
-def interpreted(text: str) -> fx.Interpreter:
-    return fx.Interpreter(torch.nn.Module(), garbage_collect_values=False, graph=_graph_of(text))
-
-
 _kernels: dict[str, Callable[..., list[Tensor]]] = {}
 
 
@@ -63,4 +59,6 @@ def quantize_after(tensors: Sequence[Tensor], sizes: Sequence[int], steps: str) 
     return _kernels[steps](*tensors, *sizes)
 
 
-quantize_after.register_fake(lambda tensors, sizes, steps: interpreted(steps).run(*tensors, *sizes))
+@quantize_after.register_fake
+def _interpreted(tensors: Sequence[Tensor], sizes: Sequence[int], steps: str) -> Any:
+    return fx.Interpreter(torch.nn.Module(), graph=graph_of(steps)).run(*tensors, *sizes)

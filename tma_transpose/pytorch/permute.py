@@ -16,7 +16,14 @@ from tma_transpose.ir.expressions import TensorInfo
 from tma_transpose.ir.problem import overlaps_itself
 from tma_transpose.planning.gpu import VECTOR_BYTES
 from tma_transpose.pytorch.out_checks import check_out, refuse_overlap
-from tma_transpose.pytorch.portable import REMEMBERED_SHAPES, call_or_none, is_dense, is_dtensor, require_tensor
+from tma_transpose.pytorch.portable import (
+    REMEMBERED_SHAPES,
+    call_or_none,
+    is_dense,
+    is_dtensor,
+    must_write_by_copy,
+    require_tensor,
+)
 from tma_transpose.runtime.call import Call
 from tma_transpose.runtime.signature import PLAIN_TYPES, Signature, dtype_name, has_memory, info_of, is_lazy, signature
 from tma_transpose.runtime.torch_private import is_below_autograd, is_observed, is_transformed
@@ -50,7 +57,7 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
     order = _checked_dims(dims, x.dim())
     if out is not None:
         check_out(x, order, out, pad, x.dtype)
-        if not is_compiling() and is_lazy(out):
+        if must_write_by_copy() or (not is_compiling() and is_lazy(out)):
             return out.copy_(permute(x, order))
         torch.ops.tma_transpose.permute_out(x, order, out)
         return out

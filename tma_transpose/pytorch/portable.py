@@ -19,6 +19,7 @@ from tma_transpose.runtime.torch_private import is_observed
 logger = logging.getLogger("tma_transpose")
 CLASSES = ShapeClasses(is_stored=True)
 REMEMBERED_SHAPES = 1024  # by each call
+INDUCTOR_FOLLOWS_WRITES = torch.__version__ >= "2.16"
 
 
 @cache
@@ -83,6 +84,11 @@ def is_direct(*tensors: torch.Tensor | None) -> bool:
 def is_being_fused() -> bool:
     """Where Dynamo follows a function for `fuse`, it answers this call with True."""
     return False
+
+
+def must_write_by_copy() -> bool:
+    """Once a custom op has written into b, an older Inductor runs `b.copy_(b.roll(1))` in place, and loses values."""
+    return not INDUCTOR_FOLLOWS_WRITES and torch.compiler.is_compiling() and not is_being_fused()
 
 
 def is_dense(x: torch.Tensor) -> bool:

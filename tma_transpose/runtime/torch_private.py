@@ -13,28 +13,20 @@ from typing import Any
 
 import torch
 from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.overrides import has_torch_function_unary
 from torch.utils._device import DeviceContext
 
-__all__ = ["FakeTensorMode"]
-
 # A build of torch with no CUDA lacks the first two.
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 current_device: Any = getattr(torch._C, "_cuda_getDevice", None)
 empty_strided_cuda: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
-is_below_autograd = functools.partial(
-    torch._C._dispatch_tls_is_dispatch_key_excluded, torch.DispatchKey.AutogradFunctionality
-)
 are_hooks_allowed = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 saved_tensor_hooks = functools.partial(torch._C._autograd._top_saved_tensors_default_hooks, True)
 is_zero = torch.Tensor._is_zerotensor  # autograd's zeros, at address 0
 assert_async = torch._assert_async  # on a GPU it waits for nothing
-to_copy = torch.ops.aten._to_copy.default
-scaled_grouped_mm = torch._scaled_grouped_mm
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
 
@@ -49,6 +41,10 @@ def past_checkpoints() -> Iterator[None]:
                 break
             stack.callback(torch._C._push_on_torch_dispatch_stack, mode)
         yield
+
+
+def is_below_autograd(layer: Any = torch.DispatchKey.AutogradFunctionality) -> bool:
+    return torch._C._dispatch_tls_local_exclude_set().has(layer)
 
 
 def base_of(x: torch.Tensor) -> torch.Tensor:

@@ -59,6 +59,7 @@ def note(refusal: Exception) -> None:
 class Follower:
     def __init__(self, fn: Callable[..., Any], planner: Planner) -> None:
         self._copy, self._entry = _entry_to(fn)
+        self._copied = fn if _is_users(fn.__func__ if isinstance(fn, MethodType) else fn) else None
         self._name, self._planner = getattr(fn, "__name__", type(fn).__name__), planner
         self._runners: dict[tuple[TracedGraph, bool, bool], Program] = {}
         self._changes_objects = False
@@ -66,6 +67,13 @@ class Follower:
         self._forgotten: Counter[CodeType] = Counter()
         self._last_capture: dict[CodeType, list[Exception]] = {}  # the call that made it
         self._left: dict[CodeType, tuple[Exception, list[Exception]]] = {}  # to Python: why, and in which call
+
+    def is_outdated(self) -> bool:
+        """Reloading a module, as IPython does, gives its functions new code and defaults."""
+        if (fn := self._copied) is None:
+            return False
+        has_defaults = fn.__defaults__ is self._entry.__defaults__ and fn.__kwdefaults__ is self._entry.__kwdefaults__
+        return fn.__code__ is not self._copy.owners[0] or not has_defaults
 
     def follow(self, args: Any, kwargs: dict[str, Any], refusals: list[Exception]) -> Any:
         """Calls the function, and adds what is refused on the way to `refusals`."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from tma_transpose.pytorch.fusing.capture.graphs import noted
 from tma_transpose.pytorch.fusing.capture.splitting import Run
@@ -21,10 +22,9 @@ from tma_transpose.pytorch.fusing.recording.symbolic import hint
 from tma_transpose.pytorch.fusing.recording.translation import POINTWISE
 from tma_transpose.pytorch.fusing.recording.trees import leaves, mapped
 from tma_transpose.pytorch.fusing.segments import Segment
-from tma_transpose.pytorch.joined_casts import interpreted, text_of
+from tma_transpose.pytorch.joined_casts import graph_of, text_of
 from tma_transpose.pytorch.portable import has_kernels, report
 from tma_transpose.runtime.dispatcher_private import is_mutating
-from tma_transpose.runtime.torch_private import FakeTensorMode, to_copy
 
 aten = torch.ops.aten
 VIEWS = "view", "_unsafe_view", "permute", "expand", "slice", "select", "squeeze", "unsqueeze", "alias"
@@ -133,19 +133,19 @@ def _bytes_of(node: fx.Node) -> int:
 def _call_of(node: fx.Node) -> tuple[fx.Node, Any, Any, Any]:
     """Inductor may lay an input out in any way, which no view would survive."""
     if _name(node) == "prims::convert_element_type":
-        return node, to_copy, node.args[:1], {"dtype": node.meta["val"].dtype}
+        return node, aten.to.dtype, (node.args[0], node.meta["val"].dtype), {}
     return node, aten.reshape.default if _name(node).endswith("view") else node.target, node.args, node.kwargs
 
 
 def fused_steps(steps: str, arguments: Sequence[Any]) -> Callable[..., list[Tensor]]:
     """For arguments of these kinds, at any sizes."""
-    with FakeTensorMode() as mode:
-        (interpreter := interpreted(steps)).run(*mapped(Tensor, mode.from_tensor, arguments))
-    for node, value in interpreter.env.items():
-        node.meta["example_value"] = value
+    module = fx.GraphModule(torch.nn.Module(), graph := graph_of(steps))
+    FakeTensorProp(module).propagate(*arguments)
+    for node in graph.nodes:
+        node.meta["example_value"] = node.meta.get("val")
         node.meta = noted(node)
-    nodes = [node for node in interpreter.graph.nodes if node.op == "call_function"]
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
     planner, state = Planner(None, False, report, is_rough=True), State(False, (), torch.get_default_dtype())
-    segment = Segment(Run(nodes, True, nodes[-1]), torch.nn.Module(), planner, state=state)
-    places = [list(interpreter.graph.nodes).index(node) for node in segment.inputs]
+    segment = Segment(Run(nodes, True, nodes[-1]), module, planner, state=state)
+    places = [list(graph.nodes).index(node) for node in segment.inputs]
     return lambda *given: list(segment.run(*(given[place] for place in places))[0])

@@ -38,7 +38,7 @@ def begin(context: Any) -> None:
 def end(context: Any) -> None:
     """A graph break in the function has started a new graph."""
     start = (_STARTS.get(context.graph()) or [0]).pop()
-    nodes = [node for node in _calls_in(context.graph())[start:] if not calls.is_answered(node)]
+    nodes = [node for node in _calls_in(context.graph())[start:] if not (calls.is_answered(node) or _is_new_amax(node))]
     if CURRENT.get() or torch.compiler.is_exporting() or not any(map(_is_cast, nodes)):
         return
     for node in {one for call in nodes for one in (call, *call.all_input_nodes)}:
@@ -60,6 +60,11 @@ def _calls_in(graph: fx.Graph) -> list[fx.Node]:
 
 def _is_cast(node: fx.Node) -> bool:
     return str(node.target).startswith(CASTS)
+
+
+def _is_new_amax(node: fx.Node) -> bool:
+    """The compiler makes it, since a kernel takes its amax from memory."""
+    return calls.name_of(node) == "zeros_like" and any(_is_cast(one) and one.args[3:4] == (node,) for one in node.users)
 
 
 class _Joined:
