@@ -27,6 +27,7 @@ static void raiseGlobal(void* cell, int bits) { if (isSound(cell, 4, false)) *(i
 static void require(bool holds, const char*) { faults |= holds ? 0 : kFailedAssert; }
 #define __builtin_assume(holds) require(holds, "")
 
+static void endLoads() {}
 static void initBarrier(char* barrier, unsigned count) { mbarrier::init(toSmem(barrier), count); }
 static void arriveAt(char*) { mbarrier::arriveExpectTX(0, 0); }
 static void arriveExpecting(char*, unsigned bytes) { mbarrier::arriveExpectTX(0, bytes); }

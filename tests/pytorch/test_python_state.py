@@ -6,6 +6,7 @@ import functools
 import gc
 import itertools
 import logging
+import math
 import os
 import random
 import threading
@@ -385,6 +386,12 @@ def test_the_least_or_greatest_of_changing_numbers_keeps_its_type(choose, device
         for pair in zip(fused(x, *numbers), function(x, *numbers), strict=True):
             assert_identical(*pair)
     assert len(launches) == 6
+
+
+def test_the_sign_of_a_zero_is_seen(device, launches):
+    fused, x = tt.fuse(lambda x, zero: T(x / zero), strict=True), torch.ones(24, 40, device=device)
+    assert [fused(x, zero).max().item() for zero in (0.0, -0.0, 0.0)] == [math.inf, -math.inf, math.inf]
+    assert len(launches) == 3
 
 
 def test_a_hook_of_all_modules_runs(device, launches):

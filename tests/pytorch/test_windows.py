@@ -288,3 +288,28 @@ def test_random_joins(part, device, launches):
         tensors = inputs(generator.choice([torch.uint8, torch.bfloat16, torch.float32, torch.float64]), device)
         assert_identical(tt.fuse(function, RUNS if seed % 2 else None, strict=True)(*tensors), function(*tensors))
     assert sum(bool(getattr(plan.kernel, "fill", None)) for plan in launches) >= count // 4
+
+
+@pytest.mark.parametrize("method", ["tma", "registers", "runs"])
+@pytest.mark.parametrize(("value", "masks"), [(0, 0), (0.0, 0), (-0.0, 2), (1.5, 2)])
+def test_only_a_pad_of_zeros_needs_no_mask(value, masks, method, device, launches):
+    def function(x):
+        return T(F.pad(F.pad(x, (3, 1), value=value).roll(5, 0), (0, 0, 2, 6), value=value) * 2)
+
+    x = torch.randn(40, 48, dtype=torch.float16, device=device)
+    assert_identical(tt.fuse(function, tt.TransposeParams(method=method), strict=True)(x), function(x))
+    (plan,) = launches
+    assert sum(operand.role == "mask" for operand in plan.problem.inputs) == masks
+
+
+@pytest.mark.parametrize(
+    ("dtype", "step"), [(torch.uint8, 2), (torch.uint8, 4), (torch.float16, 2), (torch.float16, 4), (torch.float32, 2)]
+)
+def test_every_phase_of_a_stepped_slice_is_picked_from_vectors(dtype, step, device, launches):
+    def function(x):
+        return T(torch.cat([x[:, first::step] for first in range(step)]))
+
+    x = torch.randint(256, (32, 128), device=device).to(dtype)
+    assert_identical(tt.fuse(function, tt.TransposeParams(method="runs"), strict=True)(x), function(x))
+    moves = [move for _, move in launches[0].kernel.fill.moves if move.role == "values"]
+    assert sorted((move.spacing, move.phase) for move in moves) == [(step, first) for first in range(step)]

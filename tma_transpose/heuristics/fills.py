@@ -50,7 +50,7 @@ def sub_tiles(problem: Problem, params: TransposeParams) -> list[tuple[int, int]
 
 def _registers(move: Move, chunk: int) -> int:
     accesses = chunk // move.vector if move.has_free_axis else 1
-    return accesses * ceil_div(move.vector * move.spacing * move.itemsize, 4)
+    return accesses * ceil_div(move.access_bytes, 4)
 
 
 def fill_instructions(problem: Problem, fill: Fill) -> float:

@@ -52,10 +52,7 @@ template <class Move> struct Input : Operand<Move> {
       } else {
         Index row = min(this->rowOf(tile, line, along), last[0]);
         Index column = min(this->columnOf(tile, line, along), last[1]);
-        // Single elements start from their row's pointer. Else ptxas waits for some loads before it issues the rest.
-        Index late = Move::kVector == 1 ? column : 0;
-        auto* from = (typename Move::Type*)this->tensor.data + this->position(tile, row, column - late);
-        from += late * columnStride<Move>(this->tensor);
+        auto* from = (typename Move::Type*)this->tensor.data + this->position(tile, row, column);
         held[line][access] = Base::Access::of(loadGlobal<typename Base::Word>(from));
       }
     }

@@ -107,6 +107,9 @@ __device__ inline void require(bool holds, const char* otherwise) {
 
 // Barriers
 
+// The assembler moves no load past it. To save registers, it would wait for some loads before it issues the rest.
+__device__ inline void endLoads() { __syncwarp(__activemask()); }
+
 __device__ inline void initBarrier(char* barrier, unsigned arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1; fence.mbarrier_init.release.cluster;"
                ::"r"(sharedAddress(barrier)), "r"(arrivals) : "memory");

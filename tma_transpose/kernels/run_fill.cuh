@@ -155,6 +155,7 @@ __device__ __forceinline__ void fillRows(const SubTile& sub, const Parts& parts,
     }
     if (isAnyWanted) {
       (operands.load(sub), ...);
+      if constexpr (Fill::kLoadsAtOnce) endLoads();
       FOR_RANGE(row, 0, kWidth) FOR_RANGE(column, 0, kChunk) program.apply(operands.at(row, column)...);
       (operands.store(sub, isWanted), ...);
     }

@@ -75,7 +75,7 @@ def _fill_structs(fill: Fill, offsets: Offsets) -> Iterator[str]:
     amaxes = ((operand, move.name) for operand, move in fill.moves if move.is_amax)
     yield from move_structs(fill.program, dict(fill.moves), {n: {"SharedOffset": offsets[name]} for n, name in amaxes})
     numbers = {"Axes": len(fill.order), "SubTiles": fill.sub_tiles, "Unit": fill.unit, "Lead": fill.lead}
-    numbers |= {"RowAxis": fill.row_axis, "RowStep": fill.row_step}
+    numbers |= {"RowAxis": fill.row_axis, "RowStep": fill.row_step, "LoadsAtOnce": fill.loads_at_once}
     yield from struct(
         "Fill",
         "its sub-tiles",

@@ -130,6 +130,10 @@ class Move:
         return ITEMSIZES[self.dtype]
 
     @property
+    def access_bytes(self) -> int:
+        return self.vector * self.spacing * self.itemsize
+
+    @property
     def tests(self) -> int:
         return len(self.window.bounds) + len(self.window.derived) + bool(self.window.members) if self.window else 0
 
@@ -142,5 +146,4 @@ class Move:
             through += ", from the rows that an index names" if self.window.lookup else ", from a table of tensors"
         if self.role == "mask":
             return f"no access{through}"
-        width = self.vector * self.spacing * self.itemsize
-        return f"plain {width}-byte {'stores' if self.is_output else 'loads'}{through}"
+        return f"plain {self.access_bytes}-byte {'stores' if self.is_output else 'loads'}{through}"

@@ -7,6 +7,7 @@ from types import CodeType
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, reset_code, set_eval_frame
 from torch._dynamo import config
 from torch._dynamo.codegen import PyCodegen
@@ -76,6 +77,12 @@ def steps_through(wrapper: Callable[..., Any]) -> Context:
 def objects_through(wrapper: Callable[..., Any]) -> Context:
     """For each object from outside that Dynamo first uses: its builder, and the object."""
     return _wrapped(VariableBuilder, "__call__", wrapper)
+
+
+def guard_by(builder: Any, holds: Callable[[Any], bool], what: str) -> None:
+    """The graph then serves only while that holds of the builder's object."""
+    no_stack = (None,) * (torch.__version__ >= "2.11")
+    builder.install_guards(lambda own, guard: own.get_guard_manager(guard).add_lambda_guard(holds, [what], *no_stack))
 
 
 def with_every_ending(on_end: Callable[[set[int]], None]) -> Context:

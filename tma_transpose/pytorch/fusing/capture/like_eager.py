@@ -174,6 +174,8 @@ def _object(build: Callable[..., Any], builder: Any, value: Any) -> Any:
     variable = build(builder, value)
     if type(value) is OrderedDict and not value:  # such as the hooks of all modules, which it would not guard
         variable.call_method(builder.tx, "__len__", [], {})
+    if type(value) is float and not value and variable.is_python_constant():  # torch 2.11 takes -0.0 for 0.0
+        dynamo.guard_by(builder, lambda zero: repr(zero) == repr(value), "the sign of a zero")
     return variable
 
 
