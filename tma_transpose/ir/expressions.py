@@ -145,7 +145,8 @@ class Expressions:
     def place(self, value: Value, stages: Sequence[Stage], around: Value) -> Value:
         """As `move`, with `around` for what lies outside. Both have one dtype."""
         moved, outside = self.move(value, stages, around.shape), self._nodes[around.node].step
-        outside = self._nodes[outside.sources[0]].step if outside.op == "cast" else outside
+        if outside.op == "cast" and (number := self._nodes[outside.sources[0]].step).dtype in ("float64", "int64"):
+            outside = number
         # A load gives zeros outside its window, so those need no mask.
         is_zero = outside.op == "constant" and outside.detail in ZEROS
         return moved if is_zero and self._nodes[moved.node].chain else self.choose(stages, moved, around)
