@@ -15,9 +15,11 @@ test-long: $(INSTALLED)
 	$(BIN)/pytest -n auto -m "not profiler and long"
 
 # Everything, and it fails where there is no GPU. Each profiler takes minutes, so no worker is handed several at once.
+# The counters run alone, since other processes add to them.
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -n auto --require-gpu -m "not profiler"
-	$(BIN)/pytest -n auto --require-gpu -m profiler --maxschedchunk 1
+	$(BIN)/pytest -n auto --require-gpu -m profiler --maxschedchunk 1 -k "not wavefronts"
+	$(BIN)/pytest --require-gpu -m profiler -k wavefronts
 
 # The two ends of the range of torch, with no nvFuser. Only the emulator has a compiler: the product would take CXX.
 test-newest: .venv-newest/installed

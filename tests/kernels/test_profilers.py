@@ -8,17 +8,20 @@ from math import prod
 
 import pandas as pd
 import pytest
+import torch
 from profiled import BANK_REPEATS, bank_calls, family_calls
 from support import ROOT, plan_of
 
+from tma_transpose.planning.gpu import H100
+from tma_transpose.runtime.launch import gpu_of
 from tma_transpose.validators.bank_conflicts import access_costs
 
 WAVEFRONTS = "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_{}.sum"
 RENDERERS = pytest.mark.parametrize("renderer", ["ours", pytest.param("flag", marks=pytest.mark.nvfuser)])
 
 
-def plans(calls):
-    return [plan_of(body, inputs, **params) for body, inputs, params in calls("meta")]
+def plans(calls, gpu=H100):
+    return [plan_of(body, inputs, gpu, **params) for body, inputs, params in calls("meta")]
 
 
 def watch(tool, program, renderer, **variables):
@@ -57,7 +60,7 @@ def test_wavefronts_match_nsight_computes_counters(renderer):
     table = pd.read_csv(io.StringIO(printed[printed.index('"ID"') :]), thousands=",", skiprows=[1])
     predicted = [
         [sum(c.wavefronts for c in access_costs(p.kernel) if c.is_write == w) * prod(p.grid) for w in (False, True)]
-        for p in plans(bank_calls)
+        for p in plans(bank_calls, gpu_of(torch.device("cuda", 0)))  # each card has its own choices
     ]
     # Other processes on the GPU add to a count, so the least is taken. One way more or less is 12% at the least.
     counted = table[metrics].tail(len(predicted) * BANK_REPEATS).to_numpy().reshape(-1, BANK_REPEATS, 2).min(1).tolist()

@@ -111,9 +111,10 @@ def test_any_axis_of_a_random_functions_kernel_may_change():
         forget_changing_sizes()
         try:
             problem = analyze_target(function.compiled(), function.inputs("cpu"))[0].problem
-        except tt.Unsupported:  # it needs no kernel
+            own = make_plan(problem, H100).kernel
+        except tt.Unsupported:  # it needs no kernel, or reads nothing
             continue
         for axis in range(len(problem.sizes)):
-            is_own = make_plan(replace(problem, changing_axis=axis), H100).kernel == make_plan(problem, H100).kernel
+            is_own = make_plan(replace(problem, changing_axis=axis), H100).kernel == own
             shared[any(operand.window for operand in problem.operands)] += not is_own
     assert shared[False] > 20 and shared[True] > 5, shared

@@ -44,12 +44,10 @@ def choose_blocks(problem: Problem, gpu: Gpu, params: TransposeParams) -> Transp
     # while they are in L2: 16 points.
     pitches = {s.is_crossing: problem.sizes_of(problem.operands[s.data])[-1] for s in sides if s.data is not None}
     is_cut = [is_crossing for is_crossing, pitch in pitches.items() if pitch % SECTOR_BYTES] == [True]
-    # In one pass, lines that start within a word gain 2 to 3 points on an H200 with a block fewer.
-    is_shifted = not (problem.recipe and problem.recipe.measures_first) and not all(s.is_aligned for s in sides)
     return params.filled(
         method="blocks",
         tile_order="output" if is_cut else "input",
-        resident_blocks=RESIDENT_BLOCKS - (loaded > MAX_LOADED_REGISTERS or holds_floats or is_shifted),
+        resident_blocks=RESIDENT_BLOCKS - (loaded > MAX_LOADED_REGISTERS or holds_floats),
     )
 
 
