@@ -379,13 +379,24 @@ def test_what_changes_between_calls_is_seen(device, launches, monkeypatch):
 @pytest.mark.parametrize("choose", [min, max])
 def test_the_least_or_greatest_of_changing_numbers_keeps_its_type(choose, device, launches):
     def function(x, factor, count):
-        return T(x * choose(factor, 1)), T(x * choose([2.5, count, 3]))
+        listed = choose([2.5, count, 3]), choose(map(abs, (factor, 1))), choose({0: factor, 1: 1}.values(), default=0)
+        return [T(x * chosen) for chosen in (choose(factor, 1), *listed, choose(iter(()), default=factor))]
 
     fused, x = tt.fuse(function, strict=True), torch.randint(9, (24, 40), device=device)
     for numbers in ((2.5, 2), (3.5, 4), (0.5, 5), (0.25, 2), (1.5, 7), (4.5, 2)):
         for pair in zip(fused(x, *numbers), function(x, *numbers), strict=True):
             assert_identical(*pair)
     assert len(launches) == 6
+
+
+def test_a_negative_base_keeps_its_sign(device, launches):
+    def function(x, step):
+        return T(x * (-1) ** step + (-0.5) ** torch.arange(40, device=x.device))
+
+    fused, x = tt.fuse(function), torch.randn(24, 40, device=device)
+    for step in range(5):
+        torch.testing.assert_close(fused(x, step), function(x, step))
+    assert len(launches) == 5
 
 
 def test_the_sign_of_a_zero_is_seen(device, launches):

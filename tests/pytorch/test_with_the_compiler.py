@@ -73,6 +73,11 @@ def test_a_fused_cast_stays_one_kernel_with_the_same_bytes(name, device, launche
         assert first == second and cells[0] == cells[1]
 
 
+def require_inductor(device):
+    if device != "cuda" and not shutil.which(os.environ.get("CXX", "g++")):
+        pytest.skip("Inductor needs a compiler")
+
+
 WRITES = {
     "an amax": lambda x, slot: tt.cast_transpose(x, FP8, amax=slot[0, 0]),
     "a fused amax": tt.fuse(lambda x, slot: tt.cast_transpose(x + 1, FP8, amax=slot[0, 0])),
@@ -84,8 +89,7 @@ WRITES = {
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", WRITES)
 def test_a_history_that_is_written_and_then_rolled_keeps_its_values(name, device, launches):
-    if device != "cuda" and not shutil.which(os.environ.get("CXX", "g++")):
-        pytest.skip("Inductor needs a compiler")
+    require_inductor(device)
 
     def step(x, history):
         WRITES[name](x, history[0])
@@ -97,6 +101,22 @@ def test_a_history_that_is_written_and_then_rolled_keeps_its_values(name, device
         compiled(x, found)
         step(x, expected)
     assert torch.equal(found, expected) and found[1:, 0, 0].all() and len(launches) == 6
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_copy_between_two_writes_keeps_the_first(device, launches):
+    require_inductor(device)
+
+    def step(x, amax, out):
+        copies = []
+        for factor in (1, 9):
+            tt.cast_transpose(x * factor, FP8, amax=amax)
+            copies += [amax.clone(), tt.transpose(x * factor, out=out).clone()]
+        return [*copies, amax + 0, out + 0]
+
+    x = torch.randn(16, 32, device=device)
+    found, expected = (f(x, x.new_zeros(()), x.new_zeros(32, 16)) for f in (torch.compile(step, fullgraph=True), step))
+    assert all(map(torch.equal, found, expected)) and len(launches) == 8
 
 
 def test_the_compiler_keeps_the_other_results_and_their_gradients(device, launches):

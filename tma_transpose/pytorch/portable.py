@@ -19,7 +19,6 @@ from tma_transpose.runtime.torch_private import is_observed
 logger = logging.getLogger("tma_transpose")
 CLASSES = ShapeClasses(is_stored=True)
 REMEMBERED_SHAPES = 1024  # by each call
-INDUCTOR_FOLLOWS_WRITES = torch.__version__ >= "2.16"
 
 
 @cache
@@ -87,8 +86,8 @@ def is_being_fused() -> bool:
 
 
 def must_write_by_copy() -> bool:
-    """Once a custom op has written into b, an older Inductor runs `b.copy_(b.roll(1))` in place, and loses values."""
-    return not INDUCTOR_FOLLOWS_WRITES and torch.compiler.is_compiling() and not is_being_fused()
+    """Inductor loses track of a custom op's write into an input: a later `roll` races, and a `clone` is an alias."""
+    return torch.compiler.is_compiling() and not is_being_fused()
 
 
 def is_dense(x: torch.Tensor) -> bool:

@@ -55,6 +55,8 @@ def assembled(steps: Sequence[Any], inputs: Sequence[fx.Node], results: Any, roo
     for step in steps:
         if isinstance(step, fx.Node):
             copies[step] = graph.node_copy(step, copies.__getitem__)
+            if step.target is operator.pow:  # fx would write `-1 ** n` for `(-1) ** n`
+                copies[step].target = pow
         else:
             made = graph.call_function(step.run, tuple(copies[node] for node in step.inputs))
             copies |= {x: graph.call_function(operator.getitem, (made, at)) for at, x in enumerate(step.results)}

@@ -8,7 +8,6 @@ import warnings
 from collections import OrderedDict, deque, namedtuple
 from collections.abc import Callable, Iterator
 from itertools import islice
-from operator import gt, lt
 from typing import Any
 
 import numpy as np
@@ -200,7 +199,8 @@ def _call(call: Callable[..., None], tracer: Any, function: Any, *arguments: Any
         raise dynamo.GraphBreak("Dynamo would take Python's random number for a tensor")
     if _fails_on_some_values(callee):
         raise dynamo.GraphBreak(f"`{callee.__name__}` fails on some values, and a graph has no `except`")
-    if (choice := CHOICES.get(id(getattr(function, "fn", None)))) and _mixes_kinds_of_number(*arguments):
+    builtin: Any = getattr(function, "fn", None)
+    if (builtin is min or builtin is max) and (choice := _choice_for(builtin, *arguments)):
         function = function.build(tracer, choice)
     before = len((graph := tracer.output.graph).nodes)
     call(tracer, function, *arguments)
@@ -217,24 +217,29 @@ def _call(call: Callable[..., None], tracer: Any, function: Any, *arguments: Any
             raise dynamo.GraphBreak(f"Dynamo would ignore the cache of `{cached.__name__}`")
 
 
-def _chosen(is_better: Callable[[Any, Any], bool], *numbers: Any) -> Any:
-    best, *others = numbers[0] if len(numbers) == 1 else numbers
+def _choice_for(choose: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any] | None:
+    """Of integers and floats, of which some change, Dynamo would take `min` or `max` for a float."""
+    values = [one.realize() for one in args]
+    changing = {type(one).__name__ for one in values if not one.is_python_constant()}
+    if "key" in kwargs or not (changing or kwargs) or "TensorVariable" in changing:
+        return None
+    if len(values) == 1:
+        return lambda items, **default: _of_items(choose, list(items), default)
+    if changing == {"SymNodeVariable"} and len({type(_example_of(one)) for one in values}) > 1:
+        return lambda *numbers: _compared(choose, *numbers)
+    return None
+
+
+def _of_items(choose: Callable[..., Any], items: list[Any], default: dict[str, Any]) -> Any:
+    if len(items) > 1:
+        return choose(*items)
+    return items[0] if items else default["default"] if default else choose(())
+
+
+def _compared(choose: Callable[..., Any], best: Any, *others: Any) -> Any:
     for number in others:
-        best = number if is_better(number, best) else best
+        best = number if (number < best if choose is min else number > best) else best
     return best
-
-
-CHOICES = {id(min): lambda *numbers: _chosen(lt, *numbers), id(max): lambda *numbers: _chosen(gt, *numbers)}
-
-
-def _mixes_kinds_of_number(args: Any, kwargs: Any) -> bool:
-    """Of integers and floats, of which some change, Dynamo would take the least or the greatest for a float."""
-    is_list = len(args) == 1 and type(args[0].realize()).__name__ in ("ListVariable", "TupleVariable")
-    numbers = [one.realize() for one in (args[0].items if is_list else args)]
-    changing = [one for one in numbers if not one.is_python_constant()]
-    if kwargs or {type(one).__name__ for one in changing} != {"SymNodeVariable"}:
-        return False
-    return len({type(_example_of(one)) for one in numbers}) > 1
 
 
 def _example_of(variable: Any) -> Any:
