@@ -7,6 +7,7 @@ import sys
 from functools import reduce
 from pathlib import Path
 
+import pytest
 import torch
 from typer.testing import CliRunner
 
@@ -114,6 +115,11 @@ def agrees_with_eager(program, launches, **tolerances):
         found.append(program(wrap))
     torch.testing.assert_close(found[1], found[0], **tolerances)
     return len(launches)
+
+
+def require_inductor(device):
+    if device != "cuda" and os.environ.get("CXX") == "no-compiler":
+        pytest.skip("Inductor needs a C++ compiler")
 
 
 def run_python(code, folder=ROOT, **variables):

@@ -1,13 +1,11 @@
 """The layers under `torch.compile`, where the work before each cast joins it."""
 
-import os
-
 import pytest
 import torch
 from fp8_reference import RECIPES, assert_near
 from functorch.compile import min_cut_rematerialization_partition
 from quantizing import assert_same
-from support import run_python
+from support import require_inductor, run_python
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.compile_fx import select_decomp_table
@@ -157,8 +155,8 @@ def test_a_plain_quantize_takes_in_only_what_saves_a_pass(device, launches):
 
 
 @pytest.mark.long
-@pytest.mark.skipif(os.environ.get("CXX") == "no-compiler", reason="Inductor needs a C++ compiler")
 def test_a_graph_from_inductors_cache_runs_in_a_new_process(tmp_path):
+    require_inductor("cpu")
     code = """
 import sys; sys.path.insert(0, "tests")
 import torch, tma_transpose as tt

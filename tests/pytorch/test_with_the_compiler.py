@@ -1,11 +1,8 @@
 """Our calls under torch.compile and torch.export."""
 
-import os
-import shutil
-
 import pytest
 import torch
-from support import FP8, T, assert_identical
+from support import FP8, T, assert_identical, require_inductor
 from torch import nn
 from torch.nn import functional as F
 
@@ -71,11 +68,6 @@ def test_a_fused_cast_stays_one_kernel_with_the_same_bytes(name, device, launche
             assert_identical(*pair)
         first, second = ({step.op for step in plan.kernel.program.steps} for plan in launches)
         assert first == second and cells[0] == cells[1]
-
-
-def require_inductor(device):
-    if device != "cuda" and not shutil.which(os.environ.get("CXX", "g++")):
-        pytest.skip("Inductor needs a compiler")
 
 
 WRITES = {
