@@ -111,6 +111,43 @@ def test_a_copy_between_two_writes_keeps_the_first(device, launches):
     assert all(map(torch.equal, found, expected)) and len(launches) == 8
 
 
+def cast_into(x, first, second, amax=None):
+    return tt.cast_transpose(x, x.dtype, 2.0, amax=amax, out=(first, second))
+
+
+SHARING = {
+    "out has strides": lambda x, room: tt.transpose(x, out=room.as_strided(x.shape, (1, 1))),
+    r"out\[1\] has strides": lambda x, room: cast_into(x, room[0], room[1, :1].expand_as(x)),
+    r"out\[0\] and out\[1\] overlap": lambda x, room: cast_into(x, room[0], room[0]),
+    r"out\[1\] and amax overlap": lambda x, room: cast_into(x, room[0], room[1], room[1, -1, -1]),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("message", SHARING)
+def test_targets_that_share_memory_are_refused_while_compiling(message, dynamic, device):
+    x, room = torch.randn(16, 16, device=device), torch.zeros(2, 16, 16, device=device)
+    with pytest.raises(RuntimeError, match=message):
+        torch.compile(SHARING[message], fullgraph=True, dynamic=dynamic, backend="aot_eager")(x, room)
+    assert not room.any()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_targets_may_be_neighbours_or_hold_the_same_values(dynamic, device, launches):
+    require_inductor(device)
+
+    def step(x, room, first, second):
+        return *cast_into(x, room[0], room[1], room[2, 0, 0]), *cast_into(x + 1, first.copy_(x), second.copy_(x))
+
+    x = torch.randn(16, 16, device=device)
+    found, expected = (
+        f(x, x.new_zeros(3, 16, 16), torch.zeros_like(x), torch.zeros_like(x))
+        for f in (torch.compile(step, fullgraph=True, dynamic=dynamic), step)
+    )
+    assert all(map(torch.equal, found, expected)) and len(launches) == 4
+
+
 def test_the_compiler_keeps_the_other_results_and_their_gradients(device, launches):
     def function(x):
         return (hidden := swiglu(x)), tt.quantize(hidden, (1, 128)).scale

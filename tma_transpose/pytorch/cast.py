@@ -11,14 +11,8 @@ from tma_transpose.ir.analysis import Analysis, Result, amax_result
 from tma_transpose.ir.expressions import Expressions, TensorInfo
 from tma_transpose.ir.problem import Scalar, dense_strides
 from tma_transpose.pytorch import shards
-from tma_transpose.pytorch.cast_checks import (
-    both_orders,
-    check_amax,
-    check_dtypes,
-    check_pair,
-    check_scale,
-    refuse_shared_memory,
-)
+from tma_transpose.pytorch.cast_checks import both_orders, check_amax, check_dtypes, check_pair, check_scale
+from tma_transpose.pytorch.out_checks import check_targets, refuse_shared_memory
 from tma_transpose.pytorch.permute import new_output, transpose
 from tma_transpose.pytorch.portable import (
     REMEMBERED_SHAPES,
@@ -73,6 +67,7 @@ def cast_transpose(
     if out is not None:
         check_pair(x, dtype, out, pad)
         if must_write_by_copy():
+            check_targets("out[0] out[1] amax", [*out] if amax is None else [*out, amax])
             cast, transposed = cast_transpose(x, dtype, number if tensor is None else tensor, amax=amax)
             return out[0].copy_(cast), out[1].copy_(transposed)
     elif is_dtensor(x):

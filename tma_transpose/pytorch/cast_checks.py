@@ -1,15 +1,13 @@
 """Refuses bad arguments of `cast_transpose`, by name."""
 
 from collections.abc import Sequence
-from itertools import combinations
 
 import torch
 from torch import Tensor
 
 from tma_transpose.ir.dtypes import DTYPES
-from tma_transpose.pytorch.out_checks import check_out, refuse_overlap
+from tma_transpose.pytorch.out_checks import check_out
 from tma_transpose.pytorch.portable import is_dtensor
-from tma_transpose.runtime.signature import bytes_of, is_lazy
 
 FLOATS = {getattr(torch, name) for name, dtype in DTYPES.items() if dtype.kind == "float"}
 
@@ -51,16 +49,3 @@ def check_pair(x: Tensor, dtype: torch.dtype, out: Sequence[Tensor], pad: bool) 
         raise ValueError("out must be a pair of tensors: the cast, and its transpose")
     for place, dims in enumerate(both_orders(x)):
         check_out(x, dims, out[place], pad, dtype, f"out[{place}]")
-
-
-def refuse_shared_memory(written: dict[str, Tensor]) -> None:
-    ranges = {}
-    for name, tensor in written.items():
-        refuse_overlap(tensor, name)
-        if is_lazy(tensor):
-            raise ValueError(f"{name} is a lazily negated view. Pass a plain tensor.")
-        if tensor.numel() and not tensor.is_meta:
-            ranges[name] = bytes_of(tensor)
-    for (first, one), (second, other) in combinations(ranges.items(), 2):
-        if one.start < other.stop and other.start < one.stop:
-            raise ValueError(f"{first} and {second} overlap or interleave in memory, and both are written")

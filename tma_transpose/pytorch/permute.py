@@ -15,7 +15,7 @@ from tma_transpose.ir.analysis import Analysis, Result, analyze_permute
 from tma_transpose.ir.expressions import TensorInfo
 from tma_transpose.ir.problem import overlaps_itself
 from tma_transpose.planning.gpu import VECTOR_BYTES
-from tma_transpose.pytorch.out_checks import check_out, refuse_overlap
+from tma_transpose.pytorch.out_checks import check_out, check_targets, refuse_overlap
 from tma_transpose.pytorch.portable import (
     REMEMBERED_SHAPES,
     call_or_none,
@@ -58,6 +58,8 @@ def permute(x: Tensor, dims: Sequence[int], *, out: Tensor | None = None, pad: b
     if out is not None:
         check_out(x, order, out, pad, x.dtype)
         if must_write_by_copy() or (not is_compiling() and is_lazy(out)):
+            if is_compiling():
+                check_targets("out", [out])
             return out.copy_(permute(x, order))
         torch.ops.tma_transpose.permute_out(x, order, out)
         return out
