@@ -1,6 +1,7 @@
 """The state of the calling thread, as in an operator's body, where parts of PyTorch's dispatcher are off."""
 
 import itertools
+from types import FunctionType
 
 import pytest
 import torch
@@ -53,6 +54,11 @@ def written_through_a_view(x):
     return y[1:]
 
 
+def never_followed(function):
+    """Fused functions of the same code share their graphs, so another test's would serve."""
+    return FunctionType(function.__code__.replace(), function.__globals__)
+
+
 PLACES = [in_a_custom_op, in_a_mutating_op, in_a_subclass, without_python_dispatch, in_inference_mode]
 FUNCTIONS = {
     "contiguous": lambda x: T(x) * 2,
@@ -71,7 +77,7 @@ def test_a_function_that_is_first_called_there_is_right_there_and_afterwards(
     place, name, requires_grad, device, launches
 ):
     function, x = FUNCTIONS[name], torch.randint(-3, 4, (24, 40), device=device).float().requires_grad_(requires_grad)
-    fused, inside = tt.fuse(function, strict=True), []
+    fused, inside = tt.fuse(never_followed(function), strict=True), []
     place(lambda: inside.extend([fused(x), x * 2]))
     assert len(launches) == 1 and inside[0].requires_grad == inside[1].requires_grad
     found, expected = fused(x), function(x)
@@ -121,7 +127,7 @@ def weighted(x):
 @pytest.mark.filterwarnings("ignore:.*runs eagerly.*they are off")
 @pytest.mark.parametrize("place", [under_a_default_device, with_no_hooks, under_a_default_dtype])
 def test_a_setting_holds_for_its_own_call_and_that_ones_gradient(place, device, launches):
-    x, fused, inside = torch.randn(24, 40, device=device, requires_grad=True), tt.fuse(weighted), []
+    x, fused, inside = torch.randn(24, 40, device=device, requires_grad=True), tt.fuse(never_followed(weighted)), []
     place(lambda: inside.extend([fused(x), weighted(x)]))
     for results, create_graph in itertools.product((inside, None), (False, True)):
         launches.clear()

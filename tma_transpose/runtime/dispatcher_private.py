@@ -59,6 +59,10 @@ def whole_dispatcher() -> Context:
     return present_dispatcher(lambda layers: layers - _WHOLE)()
 
 
+def with_modes() -> Context:
+    return present_dispatcher(lambda layers: layers - _MODES)()
+
+
 def without_modes() -> Context:
     return present_dispatcher(lambda layers: layers | _MODES)()
 

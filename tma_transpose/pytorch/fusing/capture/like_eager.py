@@ -19,6 +19,7 @@ from tma_transpose.pytorch.fusing.recording import calls
 from tma_transpose.pytorch.fusing.recording.symbolic import hint
 from tma_transpose.pytorch.portable import is_being_fused
 from tma_transpose.runtime import dynamo_private as dynamo
+from tma_transpose.runtime.dispatcher_private import with_modes
 
 SETTINGS = {
     # Guards that Dynamo leaves out for speed.
@@ -79,6 +80,7 @@ def following_like_eager() -> Iterator[None]:
         dynamo.guarded_class_attributes(),
         dynamo.plain_floats(),
         dynamo.with_every_ending(_note_written),
+        with_modes(),  # a caller's `no_dispatch` would turn off its fake tensors
         _quietly(),
     ):
         yield
