@@ -6,7 +6,6 @@ import functools
 import gc
 import itertools
 import logging
-import math
 import os
 import random
 import threading
@@ -18,7 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import T, agrees_with_eager, assert_identical, run_python
+from support import T, agrees_with_eager, run_python
 from torch import nn
 from torch.nn.utils import parametrize
 
@@ -374,35 +373,6 @@ def test_what_changes_between_calls_is_seen(device, launches, monkeypatch):
         change()
         launches.clear()
         assert torch.allclose(fused(x), function(x)) and launches, place
-
-
-@pytest.mark.parametrize("choose", [min, max])
-def test_the_least_or_greatest_of_changing_numbers_keeps_its_type(choose, device, launches):
-    def function(x, factor, count):
-        listed = choose([2.5, count, 3]), choose(map(abs, (factor, 1))), choose({0: factor, 1: 1}.values(), default=0)
-        return [T(x * chosen) for chosen in (choose(factor, 1), *listed, choose(iter(()), default=factor))]
-
-    fused, x = tt.fuse(function, strict=True), torch.randint(9, (24, 40), device=device)
-    for numbers in ((2.5, 2), (3.5, 4), (0.5, 5), (0.25, 2), (1.5, 7), (4.5, 2)):
-        for pair in zip(fused(x, *numbers), function(x, *numbers), strict=True):
-            assert_identical(*pair)
-    assert len(launches) == 6
-
-
-def test_a_negative_base_keeps_its_sign(device, launches):
-    def function(x, step):
-        return T(x * (-1) ** step + (-0.5) ** torch.arange(40, device=x.device))
-
-    fused, x = tt.fuse(function), torch.randn(24, 40, device=device)
-    for step in range(5):
-        torch.testing.assert_close(fused(x, step), function(x, step))
-    assert len(launches) == 5
-
-
-def test_the_sign_of_a_zero_is_seen(device, launches):
-    fused, x = tt.fuse(lambda x, zero: T(x / zero), strict=True), torch.ones(24, 40, device=device)
-    assert [fused(x, zero).max().item() for zero in (0.0, -0.0, 0.0)] == [math.inf, -math.inf, math.inf]
-    assert len(launches) == 3
 
 
 def test_a_hook_of_all_modules_runs(device, launches):

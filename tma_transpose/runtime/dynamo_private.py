@@ -79,6 +79,16 @@ def objects_through(wrapper: Callable[..., Any]) -> Context:
     return _wrapped(VariableBuilder, "__call__", wrapper)
 
 
+def unread_object(variable: Any) -> Any:
+    """The object from outside for which the variable stands, until Dynamo first uses it. Otherwise None."""
+    return None if variable.is_realized() else variable.peek_value()
+
+
+def read_as(tracer: Any, variable: Any, number: float) -> Any:
+    """A new variable with that number's value, guarded by the unread one's object."""
+    return VariableBuilder(tracer, variable.source).wrap_literal(number)
+
+
 def guard_by(builder: Any, holds: Callable[[Any], bool], what: str) -> None:
     """The graph then serves only while that holds of the builder's object."""
     no_stack = (None,) * (torch.__version__ >= "2.11")

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from tma_transpose.pytorch.fusing.capture import scalars
 from tma_transpose.pytorch.fusing.capture.graphs import LIBRARIES, TORCH
 from tma_transpose.pytorch.fusing.recording import calls
-from tma_transpose.pytorch.fusing.recording.symbolic import hint
 from tma_transpose.pytorch.portable import is_being_fused
 from tma_transpose.runtime import dynamo_private as dynamo
 from tma_transpose.runtime.dispatcher_private import with_modes
@@ -100,7 +100,9 @@ def _quietly() -> Iterator[None]:
 
 def _step(step: Callable[..., Any], tracer: Any) -> Any:
     before = len((graph := tracer.output.graph).nodes)
-    _refuse_misread_instruction(tracer, tracer.instructions[tracer.instruction_pointer or 0])
+    instruction = tracer.instructions[tracer.instruction_pointer or 0]
+    scalars.convert_operands(tracer, instruction)
+    _refuse_misread_instruction(tracer, instruction)
     goes_on = step(tracer)
     made = [node for node in _newest(graph, before) if node.op.startswith("call") and not calls.changes_state(node)]
     if made and goes_on and graph is tracer.output.root_tracer.graph and _is_in_a_try(tracer):
@@ -162,8 +164,12 @@ def _note_written(ids: set[int]) -> None:
 
 def _object(build: Callable[..., Any], builder: Any, value: Any) -> Any:
     """Python runs the steps that use an object of which Dynamo's model is wrong, or holds for one call only."""
-    if type(value) in (np.float64, np.int64):  # PyTorch takes them for Python's numbers
-        return builder.wrap_literal(value.item())
+    if type(value) is float and not value:  # Dynamo's guards and symbols take -0.0 for 0.0
+        dynamo.guard_by(builder, lambda zero: repr(zero) == repr(value), "the sign of a zero")
+        with dynamo.configured({"specialize_float": True}):
+            return build(builder, value)
+    if isinstance(value, np.generic) and builder.tx.output.should_exit:  # it is only handed on, to the next graph
+        return build(builder, value)
     is_users = not builder.tx.f_code.co_filename.startswith(LIBRARIES)
     may_be_reordered = type(value) is OrderedDict and len(value) > 1 and is_users  # which no guard would see
     if isinstance(value, MISREAD) or may_be_reordered or (isinstance(value, deque) and value.maxlen is not None):
@@ -175,8 +181,6 @@ def _object(build: Callable[..., Any], builder: Any, value: Any) -> Any:
     variable = build(builder, value)
     if type(value) is OrderedDict and not value:  # such as the hooks of all modules, which it would not guard
         variable.call_method(builder.tx, "__len__", [], {})
-    if type(value) is float and not value and variable.is_python_constant():  # torch 2.11 takes -0.0 for 0.0
-        dynamo.guard_by(builder, lambda zero: repr(zero) == repr(value), "the sign of a zero")
     return variable
 
 
@@ -189,7 +193,7 @@ def _call(call: Callable[..., None], tracer: Any, function: Any, *arguments: Any
         tracer.push(function.build(tracer, not is_asked))
         return
     if any(callee is one for one in ON_DTYPES) and not arguments[1]:
-        tracer.push(function.build(tracer, callee(*map(_example_of, arguments[0]))))
+        tracer.push(function.build(tracer, callee(*map(scalars.example_of, arguments[0]))))
         return
     if tracer.f_code is NAMED_TUPLES_MAKER and type(arguments[0][-1].realize()).__name__ == "MapVariable":
         raise dynamo.GraphBreak("torch 2.11 would lose the items of a named tuple that is made from a `map`")
@@ -201,11 +205,13 @@ def _call(call: Callable[..., None], tracer: Any, function: Any, *arguments: Any
         raise dynamo.GraphBreak("Dynamo would take Python's random number for a tensor")
     if _fails_on_some_values(callee):
         raise dynamo.GraphBreak(f"`{callee.__name__}` fails on some values, and a graph has no `except`")
+    if scalars.reads_the_sign_of_a_zero(callee, arguments[0]):
+        raise dynamo.GraphBreak("Dynamo would take -0.0 for 0.0")
     builtin: Any = getattr(function, "fn", None)
-    if (builtin is min or builtin is max) and (choice := _choice_for(builtin, *arguments)):
+    if (builtin is min or builtin is max) and (choice := scalars.choice_for(builtin, *arguments)):
         function = function.build(tracer, choice)
     before = len((graph := tracer.output.graph).nodes)
-    call(tracer, function, *arguments)
+    call(tracer, function, *scalars.converted_arguments(tracer, function, *arguments))
     for node in _newest(graph, before):
         if getattr(node.target, "namespace", None) == "higher_order":
             # Dynamo would follow its backward pass now and once, or drop a checkpoint's random state.
@@ -217,39 +223,6 @@ def _call(call: Callable[..., None], tracer: Any, function: Any, *arguments: Any
         result = tracer.stack[-1]
         if not (result.is_python_constant() and _is_frozen(result.as_python_constant())):
             raise dynamo.GraphBreak(f"Dynamo would ignore the cache of `{cached.__name__}`")
-
-
-def _choice_for(choose: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any] | None:
-    """Of integers and floats, of which some change, Dynamo would take `min` or `max` for a float."""
-    values = [one.realize() for one in args]
-    changing = {type(one).__name__ for one in values if not one.is_python_constant()}
-    if "key" in kwargs or not (changing or kwargs) or "TensorVariable" in changing:
-        return None
-    if len(values) == 1:
-        return lambda items, **default: _of_items(choose, list(items), default)
-    if changing == {"SymNodeVariable"} and len({type(_example_of(one)) for one in values}) > 1:
-        return lambda *numbers: _compared(choose, *numbers)
-    return None
-
-
-def _of_items(choose: Callable[..., Any], items: list[Any], default: dict[str, Any]) -> Any:
-    if len(items) > 1:
-        return choose(*items)
-    return items[0] if items else default["default"] if default else choose(())
-
-
-def _compared(choose: Callable[..., Any], best: Any, *others: Any) -> Any:
-    for number in others:
-        best = number if (number < best if choose is min else number > best) else best
-    return best
-
-
-def _example_of(variable: Any) -> Any:
-    if variable.is_python_constant():
-        return variable.as_python_constant()
-    example = variable.as_proxy().node.meta["example_value"]
-    is_tensor = isinstance(example, torch.Tensor)
-    return torch.empty([1] * example.dim(), dtype=example.dtype, device="meta") if is_tensor else hint(example)
 
 
 def _fails_on_some_values(callee: Any) -> bool:
