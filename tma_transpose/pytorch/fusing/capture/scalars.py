@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-import tma_transpose
-from tma_transpose.pytorch.fusing.capture.graphs import PACKAGE
+from tma_transpose.pytorch.cast import cast_transpose
 from tma_transpose.pytorch.fusing.recording.symbolic import hint
+from tma_transpose.pytorch.permute import transpose
+from tma_transpose.pytorch.quantize import quantize
 from tma_transpose.runtime import dynamo_private as dynamo
 
 LIKE_PYTHONS = np.float64, np.int64  # in an operation on a tensor
+OURS_WITH_NUMBERS = cast_transpose, quantize, transpose
 OPERATORS = "BINARY_", "INPLACE_", "COMPARE_OP"
 READING_A_SIGN = math.copysign, math.atan2
 
@@ -34,9 +36,8 @@ def converted_arguments(tracer: Any, function: Any, args: Any, kwargs: Any) -> t
 
 def _takes_both_alike(function: Any, given: list[Any]) -> bool:
     """With no tensor among its arguments, a function of PyTorch's may take its dtype from the number."""
-    kind = type(function).__name__
-    is_ours = kind == "UserFunctionVariable" and function.fn.__code__.co_filename.startswith(PACKAGE)
-    if kind == "TorchInGraphFunctionVariable" or (is_ours and function.fn.__name__ in tma_transpose.__all__):
+    is_ours = any(getattr(function, "fn", None) is one for one in OURS_WITH_NUMBERS)
+    if is_ours or type(function).__name__ == "TorchInGraphFunctionVariable":
         return any(map(_is_tensor, given))
     return hasattr(function, "obj") and _is_tensor(function.obj)
 
