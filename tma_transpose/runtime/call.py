@@ -42,7 +42,7 @@ class Call:
         self.plan = plan or make_plan(analysis.problem, launch.gpu_of(device), params, spills, compiled)
         self.arguments = analysis.arguments
         self.device, self._index = device, device.index if device.type == "cuda" else None
-        *self._earlier, self._last = (launch.Launcher(one, device, renderer) for one in self.plan.passes)
+        self._launchers = [launch.Launcher(one, device, renderer) for one in self.plan.passes]
         self._results = analysis.results
         self.dtypes = [getattr(torch, result.tensor.dtype) for result in self._results]
         self._sources = self.plan.problem.sources
@@ -52,7 +52,7 @@ class Call:
 
     def measures_for(self, analysis: Analysis, plan: Plan) -> Measures:
         """Of any analysis whose plan has the same kernels."""
-        passes = zip([*self._earlier, self._last], plan.passes, strict=True)
+        passes = zip(self._launchers, plan.passes, strict=True)
         return (
             tuple((result.tensor.sizes, result.tensor.strides) for result in analysis.results),
             tuple(launcher.arguments.geometry_of(one) for launcher, one in passes),
@@ -74,10 +74,8 @@ class Call:
         return new
 
     def launch(self, addresses: Sequence[int], inputs: Sequence[Any] = ()) -> None:
-        if self._earlier:
-            for launcher, geometry in zip(self._earlier, self.geometries, strict=False):
-                launcher(addresses, inputs, geometry)
-        self._last(addresses, inputs, self.geometries[-1])
+        for place, launcher in enumerate(self._launchers):
+            launcher(addresses, inputs, self.geometries[place])
 
     def load_addresses(self, inputs: Sequence[Any]) -> list[int]:
         return [0 if position == NO_TENSOR else inputs[position].data_ptr() for position in self._sources]
