@@ -52,6 +52,14 @@ def flipped_to_nchw(x):
     return T(x.flip(1), (0, 3, 1, 2))
 
 
+def images_to_nchw(x):
+    return T(pad(x.flip(0), (0, 0, 0, 0, 2, 2)), (0, 3, 1, 2))
+
+
+def batches_to_nchw(*parts):
+    return T(torch.cat(parts), (0, 3, 1, 2))
+
+
 def joined(*parts):
     return T(torch.cat(parts, 1))
 
@@ -97,6 +105,9 @@ def bank_calls(device):
     yield partial(T, dims=(2, 1, 0)), [x], {"method": "runs", "tile_size1": 64, "tile_size2": 64}
     yield T, [x[0, :208].clone()], {"method": "runs", "tile_size1": 256, "tile_size2": 64, "lanes_along_free_side": 4}
     yield halves_and_quantized, [x.view(-1, 64).clone() for _ in range(3)], {}
+    for dtype in (torch.uint8, torch.bfloat16):
+        images = torch.zeros(2, 32, 64, 64, 3, device=device, dtype=dtype)
+        yield batches_to_nchw, [one.clone() for one in images], {"method": "runs"}
 
 
 def family_calls(device):
@@ -148,6 +159,8 @@ def family_calls(device):
     yield partial(T, dims=(2, 1, 0)), tensors((2, 135, 64)), {"method": "runs", "tile_size1": 64, "tile_size2": 64}
     yield T, tensors((301, 40)), {"method": "runs", "tile_size1": 80, "lanes_along_free_side": 4}
     yield flipped_to_nchw, tensors((9, 12, 7, 16)), {"method": "runs", "tile_size1": 2048, "tile_size2": 2048}
+    # Channels and pixels as one axis, with a halo.
+    yield images_to_nchw, tensors((3, 7, 24, 3)), {"method": "runs", "tile_size1": 64, "elements_per_chunk": 8}
     yield delayed, [*tensors((200, 144)), torch.zeros((), device=device)], {}
 
 

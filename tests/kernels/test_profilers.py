@@ -41,6 +41,7 @@ def test_the_watched_programs_cover_every_family():
     fills = [kernel.fill for kernel in runs if kernel.fill]
     moves = [move for fill in fills for _, move in fill.moves]
     assert any(fill.lead for fill in fills) and any(fill.steady for fill in fills)
+    assert any(len(k.fill.folded) > 1 and k.halo[k.fill.folded[-1]] for k in runs if k.fill)
     assert any(move.is_amax for move in moves) and any(move.spacing > 1 for move in moves)
     assert {move.window.is_searched for move in moves if move.window and move.window.members} == {False, True}
     assert {kernel.bulk for kernel in runs} == {False, True}

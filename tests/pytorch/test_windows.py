@@ -217,11 +217,90 @@ def test_stepped_slices_take_vectors_only_where_the_tensor_has_all_of_them(width
     assert {move.vector for _, move in launches[0].kernel.fill.moves if move.role == "values"} == {vector}
 
 
-def check_drawn_job(seed, device, launches):
-    """With any method and any sub-tile, on inputs that lie amid poison. Returns the plan."""
-    pick = (generator := random.Random(seed)).choice
+# Of images with their channels last. Each with the bytes in a load of uint8.
+IMAGES = {
+    "two batches": (lambda x, _: torch.cat([x, -x[1:]]), 16),
+    "a stack": (lambda x, _: torch.stack([x[2], x[0], x[1]]), 16),
+    "a long stack": (lambda x, _: torch.stack([x[n % 3] for n in range(12)]), 16),
+    "chosen images": (lambda x, index: x[index], 16),
+    "borders above and below": (lambda x, _: F.pad(x, (0, 0, 0, 0, 1, 2), value=7), 16),
+    "borders at the sides": (lambda x, _: F.pad(x, (0, 0, 4, 8), value=7), 4),
+    "a border of one": (lambda x, _: F.pad(x, (0, 0, 1, 1), value=7), 1),
+    "repeated edges": (lambda x, _: F.pad(x, (0, 0, 16, 16), mode="replicate"), 1),
+    "side by side": (lambda x, _: torch.cat([x, -x], 2), 16),
+    "upside down": (lambda x, _: x.flip(1), 16),
+    "all backwards": (lambda x, _: x.flip(1, 2, 3), 16),
+    "a mirror image": (lambda x, _: x.flip(2), 1),
+    "a flipped border": (lambda x, _: F.pad(x.flip(1, 2, 3), (0, 0, 8, 0), value=7).flip(1, 2, 3), 8),
+    "a roll": (lambda x, _: x.roll((5, 16), (1, 2)), 16),
+    "a difference of frames": (lambda x, _: x[1:] - x[:-1], 16),
+}
+
+
+@pytest.mark.parametrize("tile", [64, 2048])
+@pytest.mark.parametrize("name", IMAGES)
+def test_three_channels_are_loaded_as_vectors_across_pixels(name, tile, device, launches):
+    def function(x, index):
+        return T(IMAGES[name][0](x, index), (0, 3, 1, 2))
+
+    x = Guarded((3, 7, 48, 3), torch.uint8, device).tensor.random_(256)
+    index = torch.tensor([2, 0, -1, 1], device=device)
+    params = replace(RUNS, tile_size1=tile, tile_size2=tile, elements_per_chunk=16)
+    assert_identical(tt.fuse(function, params, strict=True)(x, index), function(x, index))
+    assert {move.vector for _, move in launches[0].kernel.fill.moves if move.role == "values"} == {IMAGES[name][1]}
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32])
+def test_the_scheduler_chooses_those_vectors(dtype):
+    batches = [meta(count, 224, 224, 3, dtype=dtype) for count in (100, 28)]
+    fill = plan_of(lambda *parts: T(torch.cat(parts), (0, 3, 1, 2)), batches).kernel.fill
+    assert min(move.vector for _, move in fill.moves if move.role == "values") >= 4
+
+
+@pytest.mark.parametrize("rows", [40, 200])
+def test_an_amax_over_folded_axes_sees_nothing_past_the_end(rows, device, launches):
+    def function(x, amax):
+        return tt.cast_transpose(x, FP8, amax=amax)
+
+    whole = torch.randn(rows + 64, 3, device=device).bfloat16()
+    whole[rows:] = 400
+    x, amax = whole[:rows], torch.zeros((), device=device)
+    params = replace(RUNS, tile_size1=64, tile_size2=64, elements_per_chunk=8)
+    plain, transposed = tt.fuse(function, params, strict=True)(x, amax)
+    assert_identical(plain, x.to(FP8))
+    assert_identical(transposed, T(x.to(FP8)))
+    assert amax == x.abs().max() and len(launches[0].kernel.fill.folded) == 2
+
+
+def test_folded_axes_follow_changing_sizes(device, launches):
+    def function(x, y):
+        return T(F.pad(torch.cat([x, y]), (0, 0, 0, 0, 1, 1)), (0, 3, 1, 2))
+
+    fused = tt.fuse(function, replace(RUNS, tile_size1=128, tile_size2=128, elements_per_chunk=8), strict=True)
+    for count, height, width in [
+        *((n, 20, 16) for n in (5, 6, 7, 9)),
+        (5, 21, 16),
+        (5, 22, 16),
+        (5, 22, 17),
+        (6, 23, 18),
+    ]:
+        x, y = (small_integers((n, height, width, 3), torch.half, device) for n in (count, 2))
+        assert_identical(fused(x, y), function(x, y))
+    assert len(launches) == 8 and {len(plan.kernel.fill.folded) for plan in launches} == {1, 2}
+
+
+def any_shape(pick):
     rank = pick([2, 3, 3, 4])
-    shape = [pick([2, 3, 4, 7, 8, 16, 24, 33, 64, 75, 160][: 17 - 3 * rank]) for _ in range(rank)]
+    return [pick([2, 3, 4, 7, 8, 16, 24, 33, 64, 75, 160][: 17 - 3 * rank]) for _ in range(rank)]
+
+
+def shape_with_short_rows(pick):
+    return [pick([2, 3, 5]), pick([3, 4, 8, 12]), pick([2, 4, 8, 16, 20, 48, 72]), pick([2, 3, 3, 5, 6])]
+
+
+def check_drawn_job(seed, device, launches, draw_shape):
+    """With any method and any sub-tile, on inputs that lie amid poison. Returns the plan."""
+    shape = draw_shape(pick := (generator := random.Random(seed)).choice)
     _, dims, dtype, op = draw_job(generator, shape)
     (function, others), dtype = job_of(op), getattr(torch, dtype)
     shapes = [shape, *others(meta(*shape))]
@@ -245,12 +324,13 @@ def check_drawn_job(seed, device, launches):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("part", range(4))
+@pytest.mark.parametrize("part", range(6))
 def test_drawn_jobs(part, device, launches):
-    count = GPU_JOBS // 4 if device == "cuda" else 25
+    count, draw_shape = GPU_JOBS // 4 if device == "cuda" else 25, any_shape if part < 4 else shape_with_short_rows
     seeds = range(FIRST_SEED + part * count, FIRST_SEED + (part + 1) * count)
-    kernels = [check_drawn_job(seed, device, launches).kernel for seed in seeds]
-    assert sum(bool(getattr(kernel, "fill", None)) for kernel in kernels) >= count // 3
+    kernels = [check_drawn_job(seed, device, launches, draw_shape).kernel for seed in seeds]
+    fills = [kernel.fill for kernel in kernels if getattr(kernel, "fill", None)]
+    assert len(fills) >= count // 3 and (part < 4 or any(len(fill.folded) > 1 for fill in fills))
 
 
 def random_join(generator):

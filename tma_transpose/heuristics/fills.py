@@ -5,11 +5,12 @@ from math import prod
 from tma_transpose.heuristics.pace import instructions_of
 from tma_transpose.ir.integers import ceil_div, floor_power_of_two, round_up
 from tma_transpose.ir.parts import Part, parts_of
-from tma_transpose.ir.problem import Operand, Problem
+from tma_transpose.ir.problem import Problem
 from tma_transpose.ir.symbols import gcd
 from tma_transpose.planning.division import division_of, fill_leader, masks_of
 from tma_transpose.planning.fill import Fill
 from tma_transpose.planning.fill_moves import fill_move, lead_of
+from tma_transpose.planning.folding import Axes, folded, foldings, widest_folding
 from tma_transpose.planning.gpu import LINE_BYTES, VECTOR_BYTES, WARP
 from tma_transpose.planning.moves import Move
 from tma_transpose.planning.params import TransposeParams
@@ -24,23 +25,31 @@ START, WINDOW, TEST, ROW, ACCESS = 50, 8, 3, 1.5, 2
 
 def sub_tiles(problem: Problem, params: TransposeParams) -> list[tuple[int, int]]:
     """Each as its chunk and its rows."""
-    leader, masks = fill_leader(problem), masks_of(problem)
-    axis, parts = leader.axes_inside_out[0], parts_of(division_of(problem).filling, masks, masks)
-    loads = [[problem.operands[n] for n in part.program.loads if n not in masks] for part in parts]
-    lead = lead_of(problem, leader)
+    leader = fill_leader(problem)
+    alone, most = (leader.axes_inside_out[0],), VECTOR_BYTES // leader.itemsize
+    best = widest_folding(problem, dict.fromkeys([alone, *foldings(problem)], most))
+    ways = dict.fromkeys([alone, best])  # not every tile's layout can be folded
+    return [*dict.fromkeys(one for axes in ways for one in _sub_tiles(problem, params, axes))]
 
-    def move(operand: Operand, chunk: int) -> Move:
+
+def _sub_tiles(problem: Problem, params: TransposeParams, axes: Axes) -> list[tuple[int, int]]:
+    leader, masks, axis = fill_leader(problem), masks_of(problem), axes[0]
+    parts, lead = parts_of(division_of(problem).filling, masks, masks), lead_of(problem, leader)
+    loads = [[n for n in part.program.loads if n not in masks] for part in parts]
+    leading, problem = problem.operands.index(leader), folded(problem, axes)
+
+    def move(place: int, chunk: int) -> Move:
         unit = gcd(chunk, problem.sizes[axis]) if lead is None else chunk
-        return fill_move(problem, operand, (axis, axis), unit, lead)
+        return fill_move(problem, problem.operands[place], (axis, axis), unit, lead)
 
     def rows(chunk: int) -> int:
-        registers = [sum(_registers(move(operand, chunk), chunk) for operand in own) or 1 for own in loads]
-        leaders = (count for count, own in zip(registers, loads, strict=True) if any(one is leader for one in own))
+        registers = [sum(_registers(move(place, chunk), chunk) for place in own) or 1 for own in loads]
+        leaders = (count for count, own in zip(registers, loads, strict=True) if leading in own)
         loaded, usual = max(registers), USUAL_REGISTERS * (1 if chunk <= widest else 2) // max(leaders, default=1)
         least = min(LEAST_ELEMENTS, LEAST_BYTES // leader.itemsize) // chunk
         return floor_power_of_two(max(min(max(usual, least), MOST_REGISTERS // loaded, MOST_ELEMENTS // chunk), 1))
 
-    widest = move(leader, VECTOR_BYTES // leader.itemsize).vector
+    widest = move(leading, VECTOR_BYTES // leader.itemsize).vector
     chunks = [widest, *[ELEMENT_CHUNK] * (widest < ELEMENT_CHUNK)]
     if axis == problem.changing_axis and widest * leader.itemsize < VECTOR_BYTES:
         chunks = [widest := 1]  # serves every length

@@ -15,6 +15,7 @@ from tma_transpose.heuristics.pace import (
     run_length,
 )
 from tma_transpose.planning.division import gathered
+from tma_transpose.planning.folding import folded
 from tma_transpose.planning.gpu import LINE_BYTES
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_kernel import RunKernel
@@ -29,19 +30,21 @@ def run_amounts(plan: Plan, kernel: RunKernel, *, with_conflicts: bool) -> dict[
     pace, tile, itemsize = Pace(plan), kernel.tile, copy_itemsize(plan.problem)
     tile_bytes, used_bytes = prod(tile) * itemsize, plan.problem.moved_bytes / 2 / plan.problem.count_tiles(tile)
     halo = (prod(map(add, tile, kernel.halo)) / prod(tile) - 1) / itemsize
-    loads = fill_wavefronts(plan.problem, kernel.fill) if kernel.fill and with_conflicts else 0
+    fill = kernel.fill
+    filled = folded(plan.problem, fill.folded) if fill else plan.problem
+    loads = fill_wavefronts(filled, fill) if fill and with_conflicts else 0
     of_bytes = _runs_for_each_byte(plan, kernel, is_small=bool(pace.in_l2)) | {
         "block": 1 / used_bytes,
-        "tile_byte": tile_bytes * (FILLED_TILE if kernel.fill else 1),
+        "tile_byte": tile_bytes * (FILLED_TILE if fill else 1),
         "idle_thread": (tile_bytes / used_bytes - 1) / itemsize,
         "halo": halo / itemsize,
         "last_wave": 1 / pace.blocks_per_sm,
         "conflict": conflicts_beyond_share(plan, 2 * tile_bytes, loads) if with_conflicts else 0,
     }
-    filling = fill_instructions(plan.problem, kernel.fill) if kernel.fill else 0
+    filling = fill_instructions(filled, fill) if fill else 0
     block_cycles = (_instructions(kernel, instructions_of(kernel.program)) + filling) / LANES_PER_CYCLE
     return {name: amount * pace.streaming for name, amount in of_bytes.items()} | {
-        "gather": pace.in_dram * (2 * passes_of(plan.problem, kernel.fill) - 1 if kernel.fill else 1),
+        "gather": pace.in_dram * (2 * passes_of(filled, fill) - 1 if fill else 1),
         "small_kept_input": pace.in_l2 * (kernel.cache_policy != "evict_first"),
         "small_bulk_copy": bool(pace.in_l2) * kernel.bulk * pace.busy(sum(load.runs for load in kernel.loads)),
         "gather_issue": max(pace.busy(block_cycles) - FREE_SHARE, 0),

@@ -12,6 +12,16 @@ __device__ inline unsigned rowsWithin(Index length) {
   return lowBits((clamped + Fill::kRowStep - 1) / Fill::kRowStep);
 }
 
+// The fill's first axis may stand for several that lie end to end. The tile holds all but the outermost whole.
+__device__ constexpr int outermost(int axis) { return axis == Fill::axis(0) ? Fill::folded(Fill::kFolded - 1) : axis; }
+
+__device__ constexpr int elementsInside(int axis) {
+  int elements = 1;
+  for (int place = 0; axis == Fill::axis(0) && place < Fill::kFolded - 1; ++place)
+    elements *= extentOf(Fill::folded(place));
+  return elements;
+}
+
 struct SubTile {
   const Tile& tile;
   unsigned first[kRank] = {};  // in the loaded tile
@@ -30,8 +40,23 @@ struct SubTile {
     return (axis == Fill::kRowAxis) * row * Fill::kRowStep + (axis == Fill::axis(0)) * (column - Fill::kLead);
   }
 
+  // Along the fill's axes.
+  __device__ Index sizeAlong(int axis) const { return tile.sizes[outermost(axis)] * elementsInside(axis); }
+  __device__ Index indexAlong(int axis, int row, int column) const {
+    return tile.first(outermost(axis)) * elementsInside(axis) + Index(first[axis]) + offset(axis, row, column);
+  }
+
+  // Along the problem's axes.
   __device__ void locate(int row, int column, Index* at) const {
     FOR_RANGE(axis, 0, kRank) at[axis] = tile.first(axis) + Index(first[axis]) + offset(axis, row, column);
+    if constexpr (Fill::kFolded > 1) {
+      unsigned rest = first[Fill::axis(0)] + offset(Fill::axis(0), row, column);
+      FOR_RANGE(place, 0, Fill::kFolded - 1) {
+        at[Fill::folded(place)] = rest % extentOf(Fill::folded(place));
+        rest /= extentOf(Fill::folded(place));
+      }
+      at[outermost(Fill::axis(0))] += rest;
+    }
   }
 
   // From the first element's pointer, so that a row costs one instruction, and a column none.
@@ -50,15 +75,15 @@ struct SubTile {
   // Those that it takes now, and that the tensor has. An operand that lacks an axis loads once for all of it.
   __device__ RowBits wantedRows(int row, int column, bool hasRows, bool hasColumns) const {
     Index at[kRank];
-    locate(0, column - column % Fill::kUnit, at);
+    FOR_RANGE(axis, 0, kRank) at[axis] = indexAlong(axis, 0, column - column % Fill::kUnit);
     bool exists = true;
     FOR_RANGE(axis, 0, kRank) {
       if (axis != Fill::kRowAxis && (axis == Fill::axis(0) ? hasColumns : Fill::extent(axis) > 1))
-        exists &= Position(at[axis]) < Position(tile.sizes[axis]);
+        exists &= Position(at[axis]) < Position(sizeAlong(axis));
     }
     if (!hasRows) return {exists, 1};
-    unsigned rows = lowBits(taken) & rowsWithin(tile.sizes[Fill::kRowAxis] - at[Fill::kRowAxis]);
-    if (haloOf(Fill::kRowAxis)) rows &= ~rowsWithin(-at[Fill::kRowAxis]);
+    unsigned rows = lowBits(taken) & rowsWithin(sizeAlong(Fill::kRowAxis) - at[Fill::kRowAxis]);
+    if (haloOf(outermost(Fill::kRowAxis))) rows &= ~rowsWithin(-at[Fill::kRowAxis]);
     return {exists ? rows : 0, 1u << row};
   }
 

@@ -74,15 +74,11 @@ def _fill_structs(fill: Fill, offsets: Offsets) -> Iterator[str]:
     yield from part_structs(fill.parts, fill.program)
     amaxes = ((operand, move.name) for operand, move in fill.moves if move.is_amax)
     yield from move_structs(fill.program, dict(fill.moves), {n: {"SharedOffset": offsets[name]} for n, name in amaxes})
-    numbers = {"Axes": len(fill.order), "SubTiles": fill.sub_tiles, "Unit": fill.unit, "Lead": fill.lead}
-    numbers |= {"RowAxis": fill.row_axis, "RowStep": fill.row_step, "LoadsAtOnce": fill.loads_at_once}
-    yield from struct(
-        "Fill",
-        "its sub-tiles",
-        {},
-        numbers,
-        {"axis": fill.order, "count": fill.counts, "extent": fill.extents, "lastFirst": fill.last_firsts},
-    )
+    numbers = {"Axes": len(fill.order), "Folded": len(fill.folded), "SubTiles": fill.sub_tiles, "Unit": fill.unit}
+    numbers |= {"Lead": fill.lead, "RowAxis": fill.row_axis, "RowStep": fill.row_step}
+    numbers |= {"LoadsAtOnce": fill.loads_at_once}
+    lists = {"axis": fill.order, "count": fill.counts, "extent": fill.extents, "lastFirst": fill.last_firsts}
+    yield from struct("Fill", "its sub-tiles", {}, numbers, lists | {"folded": fill.folded})
     yield "#include <run_fill.cuh>"
 
 

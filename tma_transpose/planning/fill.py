@@ -29,7 +29,8 @@ class Fill:
     moves: tuple[tuple[int, Move], ...]  # by operand: the inputs, and then the amaxes
     vectors: tuple[int, ...]  # elements in one shared store of each result
     order: tuple[int, ...]  # the axes as the lanes take them
-    extents: tuple[int, ...]  # of the loaded tile, along each axis of the problem
+    folded: tuple[int, ...]  # the first of those, and the axes that it stands for as well
+    extents: tuple[int, ...]  # of the loaded tile, along each axis of the problem, once folded
     chunk: int
     unit: int  # it divides the chunk, and so many neighbours lie inside the tensor together or not at all
     lead: int  # the chunks start so many elements before the tile, which its extents include

@@ -11,7 +11,9 @@ from tma_transpose.ir.symbols import gcd
 from tma_transpose.planning.division import division_of, fill_leader, masks_of
 from tma_transpose.planning.fill import Fill
 from tma_transpose.planning.fill_moves import fill_move, lead_of
+from tma_transpose.planning.folding import Axes, folded, foldings, widest_folding
 from tma_transpose.planning.gpu import VECTOR_BYTES, WARP
+from tma_transpose.planning.moves import Pattern
 from tma_transpose.planning.run_kernel import RunKernel
 
 MAX_SUB_TILE, MAX_ROWS = 128, 32  # elements; and the bits of a mask
@@ -27,13 +29,16 @@ def plan_fill(problem: Problem, rest: Problem, kernel: RunKernel, chunk: int, ro
             f"elements_per_chunk={chunk} must be a power of two up to {VECTOR_BYTES}, and its product with "
             f"chunks_per_thread={rows} at most {MAX_SUB_TILE}. Lower one of them."
         )
-    program, results = division_of(problem).filling, [operand for operand in rest.inputs if operand.role == "filled"]
+    program, lead = division_of(problem).filling, lead_of(problem, fill_leader(problem))
     order, extents = kernel.loads[-1].order, kernel.loads[-1].extents
-    inputs, lead = {place: problem.operands[place] for place in program.loads}, lead_of(problem, fill_leader(problem))
-    size, extent, halo = (along[order[0]] for along in (problem.sizes, kernel.tile, kernel.halo))
-    unit = gcd(chunk, *([extent] if extent < size else []), *([size, halo] if lead is None else []))
-    first = 0 if lead is None else (lead - halo) % unit
-    led = tuple(own + first * (axis == order[0]) for axis, own in enumerate(extents))
+    ways = [order[:1], *(axes for axes in foldings(problem) if _lie_end_to_end(problem, kernel, axes))]
+    axes = widest_folding(problem, {axes: _unit(problem, kernel, axes, chunk, lead) for axes in ways})
+    unit, order = _unit(problem, kernel, axes, chunk, lead), (order[0], *order[len(axes) :])
+    first = 0 if lead is None else (lead - kernel.halo[order[0]]) % unit
+    changed = dict.fromkeys(axes, 1) | {order[0]: prod(extents[axis] for axis in axes) + first}
+    led, unfolded = tuple(changed.get(axis, own) for axis, own in enumerate(extents)), problem.operands
+    problem, results = folded(problem, axes), [o for o in folded(rest, axes).inputs if o.role == "filled"]
+    inputs = {place: problem.operands[place] for place in program.loads}
     options = _row_options(problem, list(inputs.values()), order, led, chunk, min(rows, MAX_ROWS))
     axis, rows, step = max(options[lead is not None :])[2:]
     size, masks = _usual_size(problem, axis), masks_of(problem)
@@ -44,13 +49,31 @@ def plan_fill(problem: Problem, rest: Problem, kernel: RunKernel, chunk: int, ro
     steady = tuple(n for n in changing if n not in often or any(n in part.masks for part in parts))
     amaxes = {place: operand for place, operand in enumerate(problem.operands) if operand.role == "amax"}
     moves = {n: fill_move(problem, operand, (axis, order[0]), unit, lead) for n, operand in (inputs | amaxes).items()}
+    moves |= {place: replace(moves[place], window=Pattern.of(unfolded[place])) for place in inputs}
     moves |= {place: replace(moves[place], uncut=(rows, moves[place].uncut[1])) for place in steady}
     uncut = gcd(unit, *(moves[mask].uncut[1] for part in parts for mask in part.masks))
     vectors = tuple(gcd(uncut, replace(result, alignment=VECTOR_BYTES).widest_vector(order[0])) for result in results)
-    tests = [(changing[place].derived, changing[place].bounds, changing[place].table) for place in steady]
+    tests = [(w.derived, w.bounds, w.table) for place in steady if (w := unfolded[place].window)]
     watched = tuple(place for at, place in enumerate(steady) if tests[at] not in tests[:at])  # a mask has its part's
     columns = chunk, unit if lead is None else 1, first
-    return Fill(program, parts, tuple(moves.items()), vectors, order, led, *columns, axis, rows, step, watched)
+    return Fill(program, parts, tuple(moves.items()), vectors, order, axes, led, *columns, axis, rows, step, watched)
+
+
+def _lie_end_to_end(problem: Problem, kernel: RunKernel, axes: Axes) -> bool:
+    """In shared memory."""
+    steps = [prod(problem.sizes[axis] for axis in axes[:place]) for place in range(len(axes))]
+    return all(kernel.tile[axis] == problem.sizes[axis] for axis in axes[:-1]) and all(
+        load.skew_axis not in axes
+        and [load.shared_strides[axis] for axis in axes] == [load.itemsize * n for n in steps]
+        for load in kernel.loads
+        if load.is_filled
+    )
+
+
+def _unit(problem: Problem, kernel: RunKernel, axes: Axes, chunk: int, lead: int | None) -> int:
+    inside = prod(problem.sizes[axis] for axis in axes[:-1])
+    size, extent, halo = (along[axes[-1]] * inside for along in (problem.sizes, kernel.tile, kernel.halo))
+    return gcd(chunk, *([extent] if extent < size else []), *([size, halo] if lead is None else []))
 
 
 def _usual_size(problem: Problem, axis: int) -> int:
