@@ -272,6 +272,17 @@ def test_an_amax_over_folded_axes_sees_nothing_past_the_end(rows, device, launch
     assert amax == x.abs().max() and len(launches[0].kernel.fill.folded) == 2
 
 
+def test_a_backward_pass_folds_too(device, launches):
+    def function(x):
+        return T(x[1:].flip(0), (0, 2, 3, 1))
+
+    x = small_integers((301, 3, 64, 64), torch.half, device).requires_grad_()
+    gradient = torch.randn(300, 64, 64, 3, device=device).half()
+    (found,) = torch.autograd.grad(tt.fuse(function, strict=True)(x), x, gradient)
+    assert torch.equal(found, torch.autograd.grad(function(x), x, gradient)[0])
+    assert len(launches) == 2 and len(launches[1].kernel.fill.folded) == 2
+
+
 def test_folded_axes_follow_changing_sizes(device, launches):
     def function(x, y):
         return T(F.pad(torch.cat([x, y]), (0, 0, 0, 0, 1, 1)), (0, 3, 1, 2))

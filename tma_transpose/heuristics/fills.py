@@ -36,11 +36,11 @@ def _sub_tiles(problem: Problem, params: TransposeParams, axes: Axes) -> list[tu
     leader, masks, axis = fill_leader(problem), masks_of(problem), axes[0]
     parts, lead = parts_of(division_of(problem).filling, masks, masks), lead_of(problem, leader)
     loads = [[n for n in part.program.loads if n not in masks] for part in parts]
-    leading, problem = problem.operands.index(leader), folded(problem, axes)
+    leading, merged = problem.operands.index(leader), folded(problem, axes)
 
     def move(place: int, chunk: int) -> Move:
-        unit = gcd(chunk, problem.sizes[axis]) if lead is None else chunk
-        return fill_move(problem, problem.operands[place], (axis, axis), unit, lead)
+        unit = gcd(chunk, merged.sizes[axis]) if lead is None else chunk
+        return fill_move(merged, merged.operands[place], (axis, axis), unit, lead)
 
     def rows(chunk: int) -> int:
         registers = [sum(_registers(move(place, chunk), chunk) for place in own) or 1 for own in loads]

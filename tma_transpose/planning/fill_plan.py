@@ -36,24 +36,25 @@ def plan_fill(problem: Problem, rest: Problem, kernel: RunKernel, chunk: int, ro
     unit, order = _unit(problem, kernel, axes, chunk, lead), (order[0], *order[len(axes) :])
     first = 0 if lead is None else (lead - kernel.halo[order[0]]) % unit
     changed = dict.fromkeys(axes, 1) | {order[0]: prod(extents[axis] for axis in axes) + first}
-    led, unfolded = tuple(changed.get(axis, own) for axis, own in enumerate(extents)), problem.operands
-    problem, results = folded(problem, axes), [o for o in folded(rest, axes).inputs if o.role == "filled"]
-    inputs = {place: problem.operands[place] for place in program.loads}
-    options = _row_options(problem, list(inputs.values()), order, led, chunk, min(rows, MAX_ROWS))
+    led = tuple(changed.get(axis, own) for axis, own in enumerate(extents))
+    merged, results = folded(problem, axes), [o for o in folded(rest, axes).inputs if o.role == "filled"]
+    inputs = {place: merged.operands[place] for place in program.loads}
+    options = _row_options(merged, list(inputs.values()), order, led, chunk, min(rows, MAX_ROWS))
     axis, rows, step = max(options[lead is not None :])[2:]
-    size, masks = _usual_size(problem, axis), masks_of(problem)
+    size, masks = _usual_size(merged, axis), masks_of(problem)
     changing = {n: o.window for n, o in inputs.items() if o.window and rows > 1 and o.window.tests_along(axis)}
     often = {n for n, w in changing.items() if w.changes_along(axis, size) * rows * step > STEADY_CHANGES * size}
     # A join's own bounds are crossed once at most, however short its parts are.
     parts = parts_of(program, masks, masks - {place for place in often if changing[place].choices})
     steady = tuple(n for n in changing if n not in often or any(n in part.masks for part in parts))
-    amaxes = {place: operand for place, operand in enumerate(problem.operands) if operand.role == "amax"}
-    moves = {n: fill_move(problem, operand, (axis, order[0]), unit, lead) for n, operand in (inputs | amaxes).items()}
-    moves |= {place: replace(moves[place], window=Pattern.of(unfolded[place])) for place in inputs}
+    amaxes = {place: operand for place, operand in enumerate(merged.operands) if operand.role == "amax"}
+    moves = {n: fill_move(merged, operand, (axis, order[0]), unit, lead) for n, operand in (inputs | amaxes).items()}
+    # The folded windows give the widths. The kernel follows the problem's own.
+    moves |= {place: replace(moves[place], window=Pattern.of(problem.operands[place])) for place in inputs}
     moves |= {place: replace(moves[place], uncut=(rows, moves[place].uncut[1])) for place in steady}
     uncut = gcd(unit, *(moves[mask].uncut[1] for part in parts for mask in part.masks))
     vectors = tuple(gcd(uncut, replace(result, alignment=VECTOR_BYTES).widest_vector(order[0])) for result in results)
-    tests = [(w.derived, w.bounds, w.table) for place in steady if (w := unfolded[place].window)]
+    tests = [(w.derived, w.bounds, w.table) for place in steady if (w := problem.operands[place].window)]
     watched = tuple(place for at, place in enumerate(steady) if tests[at] not in tests[:at])  # a mask has its part's
     columns = chunk, unit if lead is None else 1, first
     return Fill(program, parts, tuple(moves.items()), vectors, order, axes, led, *columns, axis, rows, step, watched)

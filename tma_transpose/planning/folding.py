@@ -20,13 +20,14 @@ def foldings(problem: Problem) -> Iterator[Axes]:
     """The leader's two innermost axes, and then one more each time, until together they hold whole vectors."""
     leader, loads = fill_leader(problem), division_of(problem).filling.loads
     order = tuple(leader.axes_inside_out)
+    if lead_of(problem, leader) is not None:  # it has vectors already
+        return
     for count, axis in enumerate(order[1:], 1):
         length = prod(problem.sizes[inner] for inner in order[:count])
         if problem.changing_axis in (order[0], axis) or length * leader.itemsize % VECTOR_BYTES == 0:
             return
         operands = folded(problem, order[:count]).operands
-        is_foldable = all(_can_fold(operands[n], order[0], axis, length) for n in loads)
-        if not is_foldable or lead_of(problem, leader) is not None:
+        if not all(_can_fold(operands[n], order[0], axis, length) for n in loads):
             return
         yield order[: count + 1]
 
@@ -42,7 +43,7 @@ def widest_folding(problem: Problem, units: dict[Axes, int]) -> Axes:
 
 
 def folded(problem: Problem, axes: Axes) -> Problem:
-    """The first axis has the elements of all. It is right only for the fill's operands."""
+    """The first axis has the elements of all. It is only for planning and pricing the fill's accesses."""
     inner, *outer = axes
     for axis in outer:
         length, sizes = problem.sizes[inner], list(problem.sizes)
@@ -53,7 +54,7 @@ def folded(problem: Problem, axes: Axes) -> Problem:
 
 
 def _can_fold(operand: Operand, inner: int, axis: int, length: int) -> bool:
-    """Its addresses must run on by ones, or stand still. A bound or a derived index may follow `axis` alone."""
+    """Its addresses must run on by ones, or stand still. A bound or a derived index may also ignore `inner`."""
     window = operand.window
     address = window.address.factors if window else operand.strides
     tests = [form.factors for form, _ in (*window.derived, *window.bounds)] if window else []
