@@ -159,6 +159,7 @@ class Run:
             if self.generator.random() < 0.1 and not (x.is_leaf and x.requires_grad) and not x.is_inference():
                 x.add_(1)
             if self.generator.random() < 0.2 and x.requires_grad:
+                _ = x.grad_fn  # or torch 2.11 crashes, in eager too, on a view whose base was written
                 x.register_hook(partial(self.halved, f"gradient {place}"))
 
     def halved(self, name, gradient):

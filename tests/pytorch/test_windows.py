@@ -330,7 +330,10 @@ def check_drawn_job(seed, device, launches, draw_shape):
     print(seed, shape, dims, dtype, op, params)
     launches.clear()
     assert_identical(tt.fuse(run, params, strict=True)(*inputs), run(*inputs))
-    (plan,) = launches
+    plan, *others = launches
+    if others:  # which only a spill excuses
+        with pytest.raises(tt.Unsupported, match="spill"):
+            make_plan(plan_of(run, inputs).problem, plan.gpu, params, has_spills)
     return plan
 
 
