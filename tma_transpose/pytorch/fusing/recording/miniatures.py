@@ -33,13 +33,16 @@ class Miniature:
 
     @classmethod
     def of(cls, x: Tensor) -> "Miniature":
-        """It is dense, or has gaps, where x does."""
+        """It is dense, has gaps, or steps over less than the axis inside, where x does."""
         sizes = x.shape
         strides, inside, small_inside = [0] * len(sizes), 1, 1
         axes = zip(x.stride(), sizes, range(len(sizes)), strict=True)
         # Of two long axes that are alike, as in a window of `unfold`, eager takes the later for the inner.
         for stride, size, axis in sorted(axes, key=lambda a: (*a[:2], -a[2] if a[1] > 1 else a[2])):
-            strides[axis] = small_inside + (stride != inside) if stride else 0
+            is_short = 0 < stride < inside  # as after `x[..., ::2]` of an odd width, which is never channels last
+            if is_short and size > 1:  # it needs a stride between the last and its double
+                strides, small_inside = [2 * one for one in strides], 2 * small_inside
+            strides[axis] = small_inside + (-1 if is_short and small_inside > 2 else stride != inside) if stride else 0
             if size > 1 and stride:
                 inside, small_inside = stride * size, strides[axis] * 2
         return cls(tuple([2 if size > 1 else int(size) for size in sizes]), tuple(strides), x.dtype)
