@@ -27,7 +27,7 @@ def sub_tiles(problem: Problem, params: TransposeParams) -> list[tuple[int, int]
     """Each as its chunk and its rows."""
     leader = fill_leader(problem)
     alone, most = (leader.axes_inside_out[0],), VECTOR_BYTES // leader.itemsize
-    best = widest_folding(problem, dict.fromkeys([alone, *foldings(problem)], most))
+    best = widest_folding(problem, dict.fromkeys([alone, *foldings(problem, lead_of(problem, leader))], most))
     ways = dict.fromkeys([alone, best])  # not every tile's layout can be folded
     return [*dict.fromkeys(one for axes in ways for one in _sub_tiles(problem, params, axes))]
 

@@ -31,9 +31,10 @@ def plan_fill(problem: Problem, rest: Problem, kernel: RunKernel, chunk: int, ro
         )
     program, lead = division_of(problem).filling, lead_of(problem, fill_leader(problem))
     order, extents = kernel.loads[-1].order, kernel.loads[-1].extents
-    ways = [order[:1], *(axes for axes in foldings(problem) if _lie_end_to_end(problem, kernel, axes))]
-    axes = widest_folding(problem, {axes: _unit(problem, kernel, axes, chunk, lead) for axes in ways})
-    unit, order = _unit(problem, kernel, axes, chunk, lead), (order[0], *order[len(axes) :])
+    ways = [order[:1], *(axes for axes in foldings(problem, lead) if _lie_end_to_end(problem, kernel, axes))]
+    units = {axes: _unit(problem, kernel, axes, chunk, lead) for axes in ways}
+    axes = widest_folding(problem, units)
+    unit, order = units[axes], (order[0], *order[len(axes) :])
     first = 0 if lead is None else (lead - kernel.halo[order[0]]) % unit
     changed = dict.fromkeys(axes, 1) | {order[0]: prod(extents[axis] for axis in axes) + first}
     led = tuple(changed.get(axis, own) for axis, own in enumerate(extents))

@@ -10,18 +10,18 @@ from math import prod
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.ir.windows import Bound, Derived, Form
 from tma_transpose.planning.division import division_of, fill_leader
-from tma_transpose.planning.fill_moves import fill_move, lead_of
+from tma_transpose.planning.fill_moves import fill_move
 from tma_transpose.planning.gpu import VECTOR_BYTES
 
 Axes = tuple[int, ...]  # innermost first
 
 
-def foldings(problem: Problem) -> Iterator[Axes]:
+def foldings(problem: Problem, lead: int | None) -> Iterator[Axes]:
     """The leader's two innermost axes, and then one more each time, until together they hold whole vectors."""
+    if lead is not None:  # it has vectors already
+        return
     leader, loads = fill_leader(problem), division_of(problem).filling.loads
     order = tuple(leader.axes_inside_out)
-    if lead_of(problem, leader) is not None:  # it has vectors already
-        return
     for count, axis in enumerate(order[1:], 1):
         length = prod(problem.sizes[inner] for inner in order[:count])
         if problem.changing_axis in (order[0], axis) or length * leader.itemsize % VECTOR_BYTES == 0:
