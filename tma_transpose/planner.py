@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 from tma_transpose.errors import KernelFault, RejectedParams, Unsupported, ValidationError
 from tma_transpose.heuristics import choose_params
@@ -40,11 +41,21 @@ def make_plan(
 
 def _roomier(problem: Problem, plan: Plan) -> Iterator[Plan]:
     """Plans that leave each thread more registers, or give it fewer elements."""
+
+    def having(**fields: Any) -> Plan:
+        return laid_out(problem, choose_params(problem, plan.gpu, TransposeParams(**fields)), plan.gpu)
+
     if problem.recipe:
-        given = [TransposeParams(resident_blocks=n) for n in (3, 2, 1) if n < (plan.params.resident_blocks or 4)]
-    else:
-        given = [TransposeParams(method="registers"), TransposeParams(method="registers", sub_tile_width=1)]
-    return (laid_out(problem, choose_params(problem, plan.gpu, one), plan.gpu) for one in given)
+        yield from (having(resident_blocks=n) for n in (3, 2, 1) if n < (plan.params.resident_blocks or 4))
+        return
+    yield having(method="registers")
+    tile: dict[str, int] = {}
+    while True:
+        yield (narrow := having(method="registers", sub_tile_width=1, **tile))
+        if narrow.params.chunks_per_thread == 1:
+            return
+        tile = {side: getattr(narrow.params, side) for side in ("tile_size2", "tile_size1")}
+        tile[max(tile, key=tile.__getitem__)] //= 2
 
 
 def _checked(plan: Plan) -> Plan:

@@ -172,8 +172,26 @@ def test_a_kernel_that_spills_is_never_chosen():
     inputs = [meta(1024, 1024, dtype=torch.bfloat16) for _ in range(2)]
     first, found = plan_of(function, inputs), tt.explain(function, inputs)
     assert has_spills(first) and not has_spills(found.plan) and len(found.kernels) == 1
+
+
+def test_a_tile_shrinks_until_its_kernel_does_not_spill():
+    function, others = job_of("join:0:2:1:2+flip:3+residual")
+    inputs = [meta(*shape, dtype=torch.uint8) for shape in [(2, 12, 4, 5), *others(meta(2, 12, 4, 5))]]
+    first = plan_of(run := lambda *xs: function(lambda x: x.contiguous(), *xs)[0], inputs)
+    found = tt.explain(run, inputs)
+    assert has_spills(first) and len(found.kernels) == 1 and not has_spills(found.plan)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_last_plan_before_a_refusal_has_one_chunk_for_each_thread(seed):
+    shape = (any_shape, shape_with_short_rows)[seed % 2]((generator := random.Random(seed)).choice)
+    _, dims, dtype, op = draw_job(generator, shape)
+    (function, others), offered = job_of(op), []
+    inputs = [meta(*own, dtype=getattr(torch, dtype)) for own in [shape, *others(meta(*shape))]]
+    first = plan_of(lambda *xs: function(lambda x: T(x, dims), *xs)[0], inputs)
     with pytest.raises(tt.Unsupported, match="would spill registers"):
-        make_plan(plan_of(T, inputs[:1]).problem, first.gpu, spills=lambda _: True)
+        make_plan(first.problem, first.gpu, spills=lambda plan: offered.append(plan) is None)
+    assert offered[-1].params.chunks_per_thread == 1
 
 
 @pytest.mark.parametrize(("parts", "kernels"), [(2, 1), (6, 2)])
@@ -330,10 +348,7 @@ def check_drawn_job(seed, device, launches, draw_shape):
     print(seed, shape, dims, dtype, op, params)
     launches.clear()
     assert_identical(tt.fuse(run, params, strict=True)(*inputs), run(*inputs))
-    plan, *others = launches
-    if others:  # which only a spill excuses
-        with pytest.raises(tt.Unsupported, match="spill"):
-            make_plan(plan_of(run, inputs).problem, plan.gpu, params, has_spills)
+    (plan,) = launches
     return plan
 
 
