@@ -54,6 +54,16 @@ def test_a_changing_number_is_not_recorded_and_gives_what_a_fixed_one_does(name,
     assert not recorded and len({plan.kernel for plan in launches}) == 1
 
 
+def test_no_tensor_is_made_of_a_changing_float(device, launches):
+    x, fused = torch.randn(48, 64, device=device), tt.fuse(CHANGING["product"], strict=True)
+    for k in (1.5, 2.5):
+        fused(x, k)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True) as profile:
+        found = fused(x, 3.5)
+    assert_identical(found, T(3.5 * x))
+    assert len(launches) == 3 and not {"aten::item", "aten::lift_fresh"} & {event.name for event in profile.events()}
+
+
 @pytest.mark.parametrize("name", ["product", "quotient", "inverse", "in place"])
 def test_each_backward_pass_has_its_own_calls_number(name, device, launches):
     x, fused = torch.rand(48, 64, device=device).add(1).requires_grad_(), tt.fuse(CHANGING[name], strict=True)

@@ -8,9 +8,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, reset_code, set_eval_frame
+from torch._C._dynamo.eval_frame import _FrameAction, reset_code, set_eval_frame
 from torch._dynamo import config
-from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.comptime import comptime
 from torch._dynamo.convert_frame import catch_errors_wrapper, compile_lock, convert_frame_assert
 from torch._dynamo.eval_frame import always_optimize_code_objects
@@ -47,8 +46,10 @@ def forget_graphs(code: CodeType) -> None:
 @cache
 def leave_frame(and_its_calls: bool = False) -> Any:
     """The answer with which Python runs this frame, and no mark stays on its code."""
-    calls = _FrameAction.SKIP if and_its_calls else _FrameAction.DEFAULT
-    return ConvertFrameReturn(_FrameExecStrategy(_FrameAction.SKIP, calls), apply_to_code=False)
+    answer = ConvertFrameReturn(apply_to_code=False)
+    if and_its_calls:
+        answer.frame_exec_strategy.recursive_action = _FrameAction.SKIP
+    return answer
 
 
 @contextlib.contextmanager
@@ -135,18 +136,15 @@ def guarded_class_attributes() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def plain_floats() -> Iterator[None]:
-    """A graph gets a float that changes as it is, in the place where it expects a tensor.
+def guards_on_plain_floats() -> Context:
+    """Dynamo would make a tensor of each float that changes, which takes half as long as an eager call."""
+    return patch.dict(_get_closure_vars(), ___as_tensor=_Float)
 
-    Dynamo would make that tensor once for its guards and once for the graph, which takes as long as an eager call.
-    """
 
-    def load(own: Any, codegen: PyCodegen, name: str) -> Any:
-        return own(codegen, "sym_float" if name == "_as_tensor_fullprec" else name)
-
-    with patch.dict(_get_closure_vars(), ___as_tensor=_Float), _wrapped(PyCodegen, "create_load_attr", load):
-        yield
+def pass_plain_floats(graph: torch.fx.Graph) -> None:
+    """The graph then gets such a float as it is, in the place where it expects a tensor."""
+    for node in graph.find_nodes(op="placeholder"):
+        node.meta["grapharg"].pass_arg_as_tensor = False
 
 
 class _Float(float):

@@ -184,6 +184,7 @@ def _note_change(failure: Any) -> None:
 def _backend(module: fx.GraphModule, _: Any) -> Program:
     if uses_streams(module):
         raise Unsupported("it chooses a stream or records an event, which Dynamo's graph would not")
+    dynamo.pass_plain_floats(module.graph)
     graph = TracedGraph(module)
 
     def run(*args: Any) -> Any:

@@ -78,7 +78,7 @@ def following_like_eager() -> Iterator[None]:
         dynamo.steps_through(_step),
         dynamo.objects_through(_object),
         dynamo.guarded_class_attributes(),
-        dynamo.plain_floats(),
+        dynamo.guards_on_plain_floats(),
         dynamo.with_every_ending(_note_written),
         with_modes(),  # a caller's `no_dispatch` would turn off its fake tensors
         _quietly(),
@@ -113,7 +113,7 @@ def _step(step: Callable[..., Any], tracer: Any) -> Any:
 
 
 def _refuse_misread_instruction(tracer: Any, instruction: Any) -> None:
-    name, kinds = instruction.opname, [type(one).__name__ for one in tracer.stack[-2:]]
+    name, top = instruction.opname, type(tracer.stack[-1] if tracer.stack else None).__name__
     if name == "INPLACE_MULTIPLY" or (name, instruction.arg) == ("BINARY_OP", MULTIPLY_IN_PLACE):
         if type(tracer.stack[-2].realize()).__name__ == "ListVariable":
             raise dynamo.GraphBreak("torch 2.11 would not repeat a list in place")
@@ -121,7 +121,7 @@ def _refuse_misread_instruction(tracer: Any, instruction: Any) -> None:
         raise dynamo.GraphBreak("Dynamo would take `_base` for a tensor that shares no memory with the view")
     elif name == "LOAD_ATTR" and instruction.argval in OF_AUTOGRAD and _has_enabled_grad(tracer):
         raise dynamo.GraphBreak("Dynamo takes inference mode for `no_grad`, so `enable_grad` would seem to end it")
-    elif name == "RETURN_VALUE" and tracer.parent is None and kinds[-1:] == ["LocalGeneratorObjectVariable"]:
+    elif name == "RETURN_VALUE" and tracer.parent is None and top == "LocalGeneratorObjectVariable":
         raise dynamo.GraphBreak("Dynamo would run a generator to its end before it returns it")
 
 
