@@ -55,7 +55,7 @@ def _roomier(problem: Problem, plan: Plan) -> Iterator[Plan]:
         if narrow.params.chunks_per_thread == 1:
             return
         tile = {side: getattr(narrow.params, side) for side in ("tile_size2", "tile_size1")}
-        tile[max(tile, key=tile.__getitem__)] //= 2
+        tile[max(tile, key=tile.__getitem__)] //= 2  # the longer side
 
 
 def _checked(plan: Plan) -> Plan:

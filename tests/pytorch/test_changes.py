@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from support import T, assert_identical
+from torch.nn import functional as F
 
 import tma_transpose as tt
 from tma_transpose.pytorch.fusing.recording.interpreting import Interpreter
@@ -138,8 +139,17 @@ WITH_A_LENGTH = {
     "a sum": lambda x, table: T(torch.relu(x + x.detach())),
     "heads": heads,
     "a bias": lambda x, table: T(x * table[0].repeat(4) / len(x)).flatten()[3:],
-    "a pad": lambda x, table: T(torch.nn.functional.pad(x[1:], (0, 0, 2, 1)).flip(0).roll(3, 0)),
+    "a pad": lambda x, table: T(F.pad(x[1:], (0, 0, 2, 1)).flip(0).roll(3, 0)),
     "a split": lambda x, table: torch.stack([T(part) for part in x.unflatten(1, (2, -1)).unbind(1)]),
+    "windows": lambda x, table: (x.unfold(0, 4, 2) * 2).transpose(1, 2).contiguous(),
+    "patches": lambda x, table: T(F.unfold(x.view(1, 1, -1, 64), 2) * 2),
+    "diagonals": lambda x, table: T(x.view(-1, 4, 16).diagonal(-2, 2, 0) * 2),
+    "a shuffle": lambda x, table: T(F.pixel_shuffle(x.view(1, -1, 4, 16).transpose(1, 2), 2)),
+    "a gate": lambda x, table: T(F.glu(x) * 2),
+    "a factor": lambda x, table: T(F.interpolate(x[None, None], scale_factor=(2, 1)) * 2),
+    "a size": lambda x, table: T(F.interpolate(x.T[None], 2 * len(x), mode="nearest-exact") * 2),
+    "a bias in bfloat16": lambda x, table: T(x.bfloat16().relu() + table[:4].flatten().bfloat16()),
+    "groups": lambda x, table: T(F.channel_shuffle(x.view(-1, 4, 16), 2)),
 }
 
 

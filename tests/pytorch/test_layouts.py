@@ -30,6 +30,11 @@ def awkward_view(generator):
     return x
 
 
+def test_strides_that_the_operands_do_not_share_are_not_copied():
+    x, y = (torch.zeros(step, 3, 4)[::step].mT for step in (6, 7))
+    assert layout_of(torch.add, x.shape, x, y).stride() == (x + y).stride() != (x + x).stride()
+
+
 @pytest.mark.parametrize("part", range(4))
 def test_drawn_views(part):
     for seed in range(FIRST_SEED + 400 * part, FIRST_SEED + 400 * (part + 1)):

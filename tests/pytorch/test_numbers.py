@@ -106,6 +106,26 @@ def test_a_negative_base_keeps_its_sign(device, launches):
     assert len(launches) == 5
 
 
+TEXTS = {
+    "alone": lambda k: f"{k}",
+    "in a sentence": lambda k: f"step {k!r} of {k + 1}",
+    "aligned": lambda k: f"{k:7}",
+    "rounded": lambda k: f"{k:.2f}",
+    "as a key": lambda k: {f"{k}": len(f"{k}")},
+    "looked up": lambda k: {"30": 1}.get("{}".format(k)),  # noqa: UP032
+    "among keys": lambda k: "{}".format(k) in {"30": 1},  # noqa: UP032
+    "a zero": lambda k: f"{0.0 * k * (3 - k)}",
+}
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_a_changing_number_gets_pythons_text(name, device, launches):
+    fused, x = tt.fuse(lambda x, k: (T(x * k), TEXTS[name](k))), torch.randn(24, 40, device=device)
+    for k in (1.5, 2.25, 3.125, 2, 30, 400):
+        assert fused(x, k)[1] == TEXTS[name](k)
+    assert len(launches) == 6
+
+
 def test_the_sign_of_a_zero_is_seen(device, launches):
     fused, x = tt.fuse(lambda x, zero: T(x / zero), strict=True), torch.ones(24, 40, device=device)
     assert [fused(x, zero).max().item() for zero in (0.0, -0.0, 0.0)] == [math.inf, -math.inf, math.inf]

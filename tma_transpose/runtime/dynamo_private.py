@@ -142,7 +142,10 @@ def guards_on_plain_floats() -> Context:
 
 
 def pass_plain_floats(graph: torch.fx.Graph) -> None:
-    """The graph then gets such a float as it is, in the place where it expects a tensor."""
+    """The graph then gets such a float as it is, in the place where it expects a tensor.
+
+    Dynamo would also convert NumPy's arrays and random numbers, which never reach a graph of ours.
+    """
     for node in graph.find_nodes(op="placeholder"):
         node.meta["grapharg"].pass_arg_as_tensor = False
 

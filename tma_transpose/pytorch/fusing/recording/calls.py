@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from tma_transpose.pytorch.fusing.recording.makers import Description
 from tma_transpose.pytorch.fusing.recording.numbers import ARITHMETIC
+from tma_transpose.pytorch.fusing.recording.symbolic_ops import interpolate
 from tma_transpose.pytorch.fusing.recording.trees import leaves
 
 GRAD_MODE, ENTER_AUTOCAST, EXIT_AUTOCAST = STATE_CHANGES = "_set_grad_enabled", "_enter_autocast", "_exit_autocast"
@@ -136,4 +137,6 @@ def called(node: fx.Node, args: Any, kwargs: Any) -> Any:
         return args[0]
     if target is operator.truediv and changing_number(node) is node.args[0]:
         return Tensor.__rtruediv__(*args[::-1])  # a product with a reciprocal
+    if target is torch.nn.functional.interpolate:
+        return interpolate(*args, **kwargs)
     return (torch.tensor if name_of(node) == "tensor" else target)(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""Asks eager PyTorch for a result's dtype and layout, on CPU tensors whose axes have about two elements.
+"""Asks eager PyTorch for a result's dtype and layout, on CPU tensors whose axes have two elements, or a few more.
 
 Those depend only on how strides and sizes compare, so the answers and errors are eager's own in every version.
 """
@@ -6,7 +6,6 @@ Those depend only on how strides and sizes compare, so the answers and errors ar
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
-from itertools import groupby
 from math import prod
 from typing import Any
 
@@ -35,17 +34,20 @@ class Miniature:
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, x: Tensor, small_sizes: Sequence[tuple[int, int]]) -> "Miniature":
+    def of(cls, x: Tensor, roomy_sizes: dict[int, int]) -> "Miniature":
         """Each stride compares with the last, and with the span of the axis inside it, as it does in x."""
-        sizes = [next((small for own, small in small_sizes if own == n), 2 if n > 1 else n) for n in x.shape]
-        strides, last, small, span, small_span = [0] * len(sizes), 0, 0, 1, 1
+        sizes = [roomy_sizes.get(axis, 2) if size > 1 else int(size) for axis, size in enumerate(x.shape, -x.dim())]
+        strides, last, span, own_stride, own_span = [0] * len(sizes), 0, 1, 0, 1
         for stride, size, axis in _inside_out(x):
-            if stride != last:
-                small = min(small + 1, small_span - 1) if stride < span else max(small, small_span) + (stride > span)
-            last, strides[axis] = stride, small
+            if stride > last:
+                if stride < span:  # an overlap
+                    own_stride = min(own_stride + 1, own_span - 1)
+                else:  # a gap, or none
+                    own_stride = max(own_stride, own_span) + (stride > span)
+            last, strides[axis] = stride, own_stride
             if size > 1:
-                span, small_span = stride * size, small * sizes[axis]
-        return cls(tuple(map(int, sizes)), tuple(strides), x.dtype)
+                span, own_span = stride * size, own_stride * sizes[axis]
+        return cls(tuple(sizes), tuple(strides), x.dtype)
 
     def tensor(self, deputies: dict[torch.dtype, torch.dtype]) -> Tensor:
         small = torch.empty_strided(self.sizes, self.strides, dtype=deputies.get(self.dtype, self.dtype), device="cpu")
@@ -57,46 +59,48 @@ class Miniature:
 def layout_of(op: Callable[..., Tensor], shape: Sequence[int], *args: Any, **kwargs: Any) -> Tensor:
     """Of the result of `op`, which has that shape."""
     tensors = list(leaves(Tensor, (args, kwargs)))
-    small_sizes = _larger_small_sizes(tensors)
+    roomy_sizes = _roomy_sizes(tensors)
 
     def hashable(item: Any) -> Any:
         if isinstance(item, Tensor):
-            return Miniature.of(item, small_sizes)
+            return Miniature.of(item, roomy_sizes)
         return tuple(map(hashable, item)) if isinstance(item, list | tuple) else item
 
     keywords = {name: hashable(value) for name, value in kwargs.items()}
-    small = _answer(op, torch.get_default_dtype(), *map(hashable, args), **keywords)
-    insides = [[inner for inner, step in enumerate(small.strides) if step < stride] for stride in small.strides]
+    answer = _answer(op, torch.get_default_dtype(), *map(hashable, args), **keywords)
+    insides = [[inner for inner, step in enumerate(answer.strides) if step < stride] for stride in answer.strides]
 
     def strides_for(sizes: Sequence[int]) -> tuple[int, ...]:
         return tuple(prod(max(sizes[inner], 1) for inner in own) for own in insides)
 
-    if strides_for(small.sizes) != small.strides:  # eager has copied an operand's, with any stride for a size of 1
-        for x in tensors:
-            if replace(hashable(x), dtype=small.dtype) == small and tuple(x.shape) == tuple(shape):
-                return meta(shape, x.stride(), small.dtype)
-    return meta(shape, strides_for(shape), small.dtype)
+    if strides_for(answer.sizes) != answer.strides:  # eager copies strides that its operands share, odd ones too
+        alike = [(tuple(x.shape), x.stride()) for x in tensors if replace(hashable(x), dtype=answer.dtype) == answer]
+        if alike and all(one == (tuple(shape), alike[0][1]) for one in alike):
+            return meta(*alike[0], answer.dtype)
+    return meta(shape, strides_for(shape), answer.dtype)
 
 
 def _inside_out(x: Tensor) -> list[tuple[int, int, int]]:
-    """The stride, size and number of each axis that is not broadcast."""
-    return sorted(axis for axis in zip(x.stride(), x.shape, range(x.dim()), strict=True) if axis[0])
+    """The stride and size of each axis that is not broadcast, and its place from the end."""
+    return sorted(axis for axis in zip(x.stride(), x.shape, range(-x.dim(), 0), strict=True) if axis[0])
 
 
-def _larger_small_sizes(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """For axes that overlap another, as after `unfold` or `x[..., ::2]` of an odd width.
+def _roomy_sizes(tensors: Sequence[Tensor]) -> dict[int, int]:
+    """For each axis whose span holds another's stride, as after `unfold`, or `x[..., ::2]` of an odd width.
 
-    They need room for the other's stride. And of two with equal strides, eager takes the shorter for the inner.
+    Of two axes with equal strides eager takes the shorter for the inner, so those keep the order of their sizes.
     """
-    crowded = []
+    roomy, tied = dict[int, int](), dict[int, int]()
     for x in tensors:
-        span = inner = 0
-        for stride, size, _ in _inside_out(x):
-            crowded += [inner, size] if stride < span else []
+        inner_stride = inner_size = inner_axis = 0
+        for stride, size, axis in _inside_out(x):
+            if stride < inner_stride * inner_size:
+                roomy[inner_axis] = ROOMY_SIZE
+                if stride == inner_stride:
+                    tied |= {inner_axis: inner_size, axis: size}
             if size > 1:
-                span, inner = stride * size, size
-    distinct = [size for size, _ in groupby(sorted(crowded))]
-    return [(size, min(size, small)) for small, size in enumerate(distinct, ROOMY_SIZE)]
+                inner_stride, inner_size, inner_axis = stride, size, axis
+    return roomy | {axis: ROOMY_SIZE + sum(other < size for other in tied.values()) for axis, size in tied.items()}
 
 
 @lru_cache(REMEMBERED_ANSWERS, typed=True)

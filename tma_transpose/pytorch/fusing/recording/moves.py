@@ -98,7 +98,7 @@ def _pad(x: Tensor, pads: Sequence[int], value: Any = 0) -> Tensor:
     for axis, before, after in ends:
         shape[axis] += before + after
         x = x.narrow(axis, max(-before, 0), x.shape[axis] + min(before, 0) + min(after, 0))
-    added = [int(min(max(pad, 0), 2)) for pad in pads]
+    added = [(1 if whole.numel() else 2) if pad > 0 else 0 for pad in pads]
     layout = layout_of(torch.constant_pad_nd, shape, whole if any(added) else x, added)
     inside = new = _new(layout, x.device).fill_(value)
     for axis, before, _ in ends:
@@ -205,7 +205,7 @@ def _pixel_unshuffle(x: Tensor, factor: int) -> Tensor:
 
 
 def _channel_shuffle(x: Tensor, groups: int) -> Tensor:
-    return _reshaped(x.view(len(x), groups, x.shape[1] // groups, *x.shape[2:]).transpose(1, 2), x.shape)
+    return _reshaped(x.view(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]).transpose(1, 2), x.shape)
 
 
 def _glu(x: Tensor, dim: int = -1) -> Tensor:

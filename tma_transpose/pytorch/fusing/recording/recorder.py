@@ -21,7 +21,8 @@ from tma_transpose.pytorch.fusing.recording.nodes import Memory, Node, Origin, P
 from tma_transpose.pytorch.fusing.recording.numbers import check_numbers
 from tma_transpose.pytorch.fusing.recording.pointwise import CONDITIONS, DIVISIONS, operand_dtype
 from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage, moved
-from tma_transpose.pytorch.fusing.recording.symbolic import meta, viewed
+from tma_transpose.pytorch.fusing.recording.symbolic import meta
+from tma_transpose.pytorch.fusing.recording.symbolic_ops import on_meta, viewed
 from tma_transpose.pytorch.fusing.recording.translation import POINTWISE
 from tma_transpose.pytorch.fusing.recording.trees import leaves, mapped
 from tma_transpose.runtime.dispatcher_private import dispatching_to, is_mutating, out_of_place, whole_dispatcher
@@ -48,7 +49,9 @@ class Recorder:
         if name == "_conj" and isinstance(args[0], complex):  # in the gradient of a product with a number
             return made("scalar_tensor", [args[0].conjugate()], dtype=torch.complex128)
         if op.is_view:
-            return _view(op, args, kwargs)
+            with dispatching_to(self):  # one such as `movedim` or `chunk` is made of others, which take symbols
+                found = op.decompose(*args, **kwargs)
+            return _view(op, args, kwargs) if found is NotImplemented else found
         if name == "copy_":
             _refuse_overlap(*args[:2])
             return self._copy(*args[:2])
@@ -119,11 +122,11 @@ class Recorder:
         if not (self._takes_anything or all(x.home.is_constant for x in leaves(Tensor, (args, kwargs)))):
             raise Unsupported(f"`{name_of(op)}` is neither pointwise nor a rearrangement that a kernel of ours has")
         device = on_device(kwargs["device"]) if kwargs.get("device") else _device_of(args, kwargs)
-        on_meta, keywords = mapped(StandIn, lambda x: x.layout_, (args, kwargs))
-        found = op(*on_meta, **keywords | ({"device": "meta"} if "device" in kwargs else {}))
+        layouts, keywords = mapped(StandIn, lambda x: x.layout_, (args, kwargs))
+        found = on_meta(op, *layouts, **keywords | ({"device": "meta"} if "device" in kwargs else {}))
         if not all(isinstance(one, Tensor) for one in (found if isinstance(found, tuple | list) else [found])):
             raise Unsupported("its result is not an ordinary tensor")
-        given = [x.untyped_storage() for x in leaves(Tensor, (on_meta, keywords))]
+        given = [x.untyped_storage() for x in leaves(Tensor, (layouts, keywords))]
         is_view = any(x.untyped_storage() is one for x in leaves(Tensor, found) for one in given)
         if is_view and not (self._takes_anything or op is Tensor.to):
             raise Unsupported("it gives a view, and does not say so")
