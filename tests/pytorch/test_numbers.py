@@ -114,6 +114,9 @@ TEXTS = {
     "as a key": lambda k: {f"{k}": len(f"{k}")},
     "looked up": lambda k: {"30": 1}.get("{}".format(k)),  # noqa: UP032
     "among keys": lambda k: "{}".format(k) in {"30": 1},  # noqa: UP032
+    "in a list": lambda k: "30" in ["{}".format(k)],  # noqa: UP032
+    "in a set": lambda k: "30" in {"{}".format(k)},  # noqa: UP032
+    "by the builtin": lambda k: (format(255, "x"), format(k, "07")),
     "a zero": lambda k: f"{0.0 * k * (3 - k)}",
 }
 

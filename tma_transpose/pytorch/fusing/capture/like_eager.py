@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch.nn.modules.lazy import LazyModuleMixin
 
-from tma_transpose.pytorch.fusing.capture import scalars
+from tma_transpose.pytorch.fusing.capture import scalars, texts
 from tma_transpose.pytorch.fusing.capture.graphs import LIBRARIES, TORCH
 from tma_transpose.pytorch.fusing.recording import calls
 from tma_transpose.pytorch.portable import is_being_fused
@@ -64,7 +64,6 @@ OF_AUTOGRAD = "requires_grad", "grad_fn", "is_leaf"
 ON_DTYPES = torch.can_cast, torch.result_type  # it would take their answers for tensors
 # These do nothing, or the follower leaves them after an error.
 CONTEXTS_IN_GRAPHS = "GradMode", "InferenceMode", "AutocastMode", "Null", "Profiler", "FxTracebackAnnotate"
-DEFERRED_TEXT = "StringFormatVariable"  # of `str.format`, which it calls only after the graph
 MOST_LENGTHS, REMEMBERED_OBJECTS = 3, 4096
 PURE_CACHES = "torch", "einops"
 FACTORIZATIONS = "cholesky", "inv", "inverse", "solve", "eig", "eigh", "eigvalsh", "svd", "lu_factor", "lstsq"
@@ -103,7 +102,7 @@ def _step(step: Callable[..., Any], tracer: Any) -> Any:
     before = len((graph := tracer.output.graph).nodes)
     instruction = tracer.instructions[tracer.instruction_pointer or 0]
     scalars.convert_operands(tracer, instruction)
-    scalars.fix_formatted_number(tracer, instruction)
+    texts.fix_operands(tracer, instruction)
     _refuse_misread_instruction(tracer, instruction)
     goes_on = step(tracer)
     made = [node for node in _newest(graph, before) if node.op.startswith("call") and not calls.changes_state(node)]
@@ -123,8 +122,6 @@ def _refuse_misread_instruction(tracer: Any, instruction: Any) -> None:
         raise dynamo.GraphBreak("Dynamo would take `_base` for a tensor that shares no memory with the view")
     elif name == "LOAD_ATTR" and instruction.argval in OF_AUTOGRAD and _has_enabled_grad(tracer):
         raise dynamo.GraphBreak("Dynamo takes inference mode for `no_grad`, so `enable_grad` would seem to end it")
-    elif name == "CONTAINS_OP" and DEFERRED_TEXT in kinds:
-        raise dynamo.GraphBreak("Dynamo does not know the text of a number that changes")
     elif name == "RETURN_VALUE" and tracer.parent is None and kinds[-1:] == ["LocalGeneratorObjectVariable"]:
         raise dynamo.GraphBreak("Dynamo would run a generator to its end before it returns it")
 
@@ -212,8 +209,10 @@ def _call(call: Callable[..., None], tracer: Any, function: Any, *arguments: Any
     if scalars.reads_the_sign_of_a_zero(callee, arguments[0]):
         raise dynamo.GraphBreak("Dynamo would take -0.0 for 0.0")
     builtin: Any = getattr(function, "fn", None)
-    if not inspect.isfunction(builtin or callee) and any(type(one).__name__ == DEFERRED_TEXT for one in arguments[0]):
-        raise dynamo.GraphBreak("Dynamo does not know the text of a number that changes")
+    if not inspect.isfunction(builtin or callee):
+        texts.refuse_deferred([getattr(function, "obj", None), *arguments[0]])
+    if builtin is format:
+        function = function.build(tracer, texts.formatted)
     if (builtin is min or builtin is max) and (choice := scalars.choice_for(builtin, *arguments)):
         function = function.build(tracer, choice)
     before = len((graph := tracer.output.graph).nodes)

@@ -16,7 +16,6 @@ from tma_transpose.runtime import dynamo_private as dynamo
 LIKE_PYTHONS = np.float64, np.int64  # in an operation on a tensor
 OURS_WITH_NUMBERS = cast_transpose, quantize, transpose
 OPERATORS = "BINARY_", "INPLACE_", "COMPARE_OP"
-FORMAT_HAS_SPEC = 4  # among the flags of FORMAT_VALUE
 READING_A_SIGN = math.copysign, math.atan2
 
 
@@ -26,16 +25,6 @@ def convert_operands(tracer: Any, instruction: Any) -> None:
         operands = tracer.stack[-2:]
         if any(map(_is_numpys, operands)) and any(map(_is_tensor, operands)):
             tracer.stack[-2:] = [_as_pythons(tracer, one) for one in operands]
-
-
-def fix_formatted_number(tracer: Any, instruction: Any) -> None:
-    """In an f-string, Dynamo would apply the format to a changing number's text, or give the number for its text."""
-    if instruction.opname.startswith("FORMAT_"):
-        place = -2 if instruction.opname == "FORMAT_WITH_SPEC" or (instruction.arg or 0) & FORMAT_HAS_SPEC else -1
-        if type(number := tracer.stack[place].realize()).__name__ == "SymNodeVariable":
-            if type(example := example_of(number)) is float and not example:
-                raise dynamo.GraphBreak("Dynamo would take -0.0 for 0.0")
-            tracer.stack[place] = number.build(tracer, number.evaluate_expr(tracer.output))
 
 
 def converted_arguments(tracer: Any, function: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
