@@ -137,7 +137,7 @@ def guarded_class_attributes() -> Iterator[None]:
 
 
 def guards_on_plain_floats() -> Context:
-    """Dynamo would make a tensor of each float that changes, which takes half as long as an eager call."""
+    """Dynamo's guards would make a tensor of each float that changes, on every call."""
     return patch.dict(_get_closure_vars(), ___as_tensor=_Float)
 
 
