@@ -121,7 +121,7 @@ def random_function(seed):
         if found := _values_if_sound(returning([*body, line.format(wider[-1])], wider)):
             body, names, values = [*body, line.format(wider[-1])], wider, found
     last = pick(["{}", "{}.contiguous()", "{}.transpose(0, -1).contiguous()"]).format(names[-1])
-    return returning(body, [last, *generator.sample(names, pick([0, 0, 1, 2]))])
+    return returning(body, [last, *generator.sample(names, min(pick([0, 0, 1, 2]), len(names)))])
 
 
 def _values_if_sound(function):

@@ -49,6 +49,8 @@ WRITES = [
     *("{r} = {a} + 1\n{r}[:, ::2].mul_({b}[:, 1::2])", "{r} = {a} * 2\n{r}.data.clamp_(max=1)"),
     *("out += {a}.detach().T * 1\n{r} = out + {b}", "out[2:].copy_({a}.detach()[:-2] * 2)\n{r} = out * 1"),
     "{r} = {a} + 0\n{r}.t_()",
+    *("{r} = {a} @ {b} / 16\n{r} += {a}.T\n{r}.relu_()", "{r} = ({a} @ {b} / 16).T\n{r}[1:].mul_({b}[:-1])"),
+    *("out.mul_(0.5).add_({a}.T * 1)\n{r} = out * {b}", "{r} = out * 2\nout[:3] = {a}[2:5] + 1\n{r} = {r} - out"),
 ]
 AUTOGRAD = [
     "{r} = {a} * 1\nif {r}.requires_grad:\n    {r}.register_hook(partial(seen, 'hook {i}'))",

@@ -124,16 +124,6 @@ def test_a_write_keeps_its_place_where_inputs_share_memory(device, launches):
     assert agrees_with_eager(program, launches) >= 2
 
 
-def test_a_write_with_a_gradient_is_pytorchs(device, launches):
-    def program(wrap):
-        leaves = [torch.randn(48, 48, device=device, requires_grad=True) for _ in range(2)]
-        targets = leaves[0] * 1, torch.zeros(48, 48, device=device)
-        run = wrap(lambda a, b: a.add_(b.T.sin() * 2))
-        return torch.autograd.grad([run(a, leaves[1]).square().sum() + a.sum() for a in targets], leaves)
-
-    assert agrees_with_eager(program, launches) == 4
-
-
 @pytest.mark.parametrize(
     "function", [lambda x, y: x.add_(x.T), lambda x, y: y.add_(x.T), lambda x, y: x[0].expand(8, 8).add_(x)]
 )

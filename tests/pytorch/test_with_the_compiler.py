@@ -70,6 +70,19 @@ def test_a_fused_cast_stays_one_kernel_with_the_same_bytes(name, device, launche
         assert first == second and cells[0] == cells[1]
 
 
+@pytest.mark.parametrize("has_gradient", [False, True])
+def test_a_cast_joins_the_steps_after_a_write_into_an_input(has_gradient, device, launches):
+    def function(residual, x):
+        residual += x
+        return tt.quantize(residual * x, (1, 128)).data
+
+    fused, x = tt.fuse(function), torch.randn(128, 256, device=device, requires_grad=has_gradient)
+    found = torch.compile(lambda *inputs: fused(*inputs), fullgraph=True, backend="aot_eager")(residual := x * 2, x)
+    (plan,) = launches
+    assert "mul" in {step.op for step in plan.kernel.program.steps} and torch.equal(residual, x * 2 + x)
+    assert_identical(found, tt.quantize(residual * x, (1, 128)).data)
+
+
 WRITES = {
     "an amax": lambda x, slot: tt.cast_transpose(x, FP8, amax=slot[0, 0]),
     "a fused amax": tt.fuse(lambda x, slot: tt.cast_transpose(x + 1, FP8, amax=slot[0, 0])),

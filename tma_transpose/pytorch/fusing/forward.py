@@ -1,6 +1,6 @@
 """The forward pass of a run: from the description of its inputs to its schedule."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from functools import lru_cache, partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from tma_transpose.errors import NoKernels, Unsupported
 from tma_transpose.pytorch.fusing.gradients.attaching import Attach, attach_step, attaching
 from tma_transpose.pytorch.fusing.gradients.backward import Backwards, Derivation
 from tma_transpose.pytorch.fusing.gradients.parts import AutogradGraph
+from tma_transpose.pytorch.fusing.gradients.rewriting import check_rewrites, is_rewritten, writable
 from tma_transpose.pytorch.fusing.gradients.saving import Saving, is_number
 from tma_transpose.pytorch.fusing.planners import DryKernel, Planner
 from tma_transpose.pytorch.fusing.programs import Action, Key, Program, linked
@@ -42,7 +43,10 @@ class Forward:
     Dynamo's guards fix the rest of the thread's state, so the first call gives it.
     """
 
-    def __init__(self, nodes: Sequence[fx.Node], planner: Planner, state: State | None) -> None:
+    def __init__(
+        self, nodes: Sequence[fx.Node], rewritten: Set[fx.Node], planner: Planner, state: State | None
+    ) -> None:
+        self._rewritten = rewritten
         self._nodes, self._planner, self._state, own = nodes, planner, state, set(nodes)
         uses = ((one, one is calls.changing_number(node)) for node in nodes for one in node.all_input_nodes)
         self._uses = list({use: None for use in uses if use[0] not in own})
@@ -77,8 +81,8 @@ class Forward:
         kept = [source.memory for saving in derivation.savings for source, _ in saving.kept]
         wanted = [*(x.home.in_memory() for x in (*leaves(StandIn, results), *saved)), *kept]
         scheduler = Scheduler(len(self.inputs), self._planner.dry if is_dry else self._planner.forward)
-        inputs = leaves(StandIn, [interpreter.values.get(node) for node in dict.fromkeys(self.inputs)])
-        scheduler.make(wanted, list(inputs), interpreter.recorder.amaxes)
+        check_rewrites(scheduler, graph, derivation.savings)
+        scheduler.make(wanted, self._inputs_in(interpreter), interpreter.recorder.amaxes)
         scheduler.own(leaves(StandIn, results))
         if graph.parts or saved:
             numbers = list(map(Slot, derivation.numbers))
@@ -99,6 +103,9 @@ class Forward:
         kernels: list[DryKernel] = []
         return linked(schedule, prepare, lambda _: lambda _: None), kernels
 
+    def _inputs_in(self, interpreter: Interpreter) -> list[StandIn]:
+        return list(leaves(StandIn, [interpreter.values.get(node) for node in dict.fromkeys(self.inputs)]))
+
     def _derived(self, key: Key) -> tuple[Derivation, Interpreter, list[Any]]:
         if any(True for _ in leaves(torch.SymInt, key)):
             return self._derive(key)
@@ -115,7 +122,8 @@ class Forward:
                 if item is NUMBER:
                     interpreter.numbers[node] = input_at(place, item)
                 elif type(item) is tuple:
-                    interpreter.values[node] = input_at(place, (item[0], item[1] and not has_no_autograd, *item[2:]))
+                    x = input_at(place, (item[0], item[1] and not has_no_autograd, *item[2:]))
+                    interpreter.values[node] = writable(x) if node in self._rewritten else x
                 else:
                     interpreter.values[node] = float(item) if type(item) is str else item
             for node in self._nodes:
@@ -123,7 +131,8 @@ class Forward:
             if interpreter.state != self._state:
                 raise Unsupported("it leaves grad mode or autocast changed")
             results = [_without_sizes(interpreter.values[node]) for node in self.results]
-            graph = AutogradGraph(interpreter, list(leaves(StandIn, results)))
+            rewritten = filter(is_rewritten, self._inputs_in(interpreter))
+            graph = AutogradGraph(interpreter, list(leaves(StandIn, results)), list(rewritten))
             self._end_at_read_views(graph, interpreter.values)
             savings = [Saving(graph, part, keeps_all=not has_no_hooks) for part in graph.parts]
         numbers = [place for place, item in enumerate(described) if item is NUMBER]

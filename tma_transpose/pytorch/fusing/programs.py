@@ -1,6 +1,7 @@
 """Makes a schedule runnable, and finds the schedule of a new shape with no new recording."""
 
 import contextlib
+import logging
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,8 @@ from tma_transpose.pytorch.fusing.recording.symbolic import in_symbols, in_torch
 from tma_transpose.pytorch.fusing.recording.trees import mapped
 from tma_transpose.runtime.dispatcher_private import without_autocast
 from tma_transpose.runtime.signature import bytes_of
+
+logger = logging.getLogger("tma_transpose")
 
 REMEMBERED_SHAPES = 256
 MOST_GENERALIZATIONS = 12  # for one kind of call. Past that, its sizes reach code that takes no symbols.
@@ -172,10 +175,12 @@ class Programs(dict[Key, Program]):
             given = (in_torch(one) if place in kind.changing else int(one) for place, one in enumerate(symbols))
             return in_symbols(self._record(_put_together(key, given)))
 
-        with contextlib.suppress(Unsupported, TypeError, *PYTORCHS_ERRORS):  # where PyTorch takes no symbol
+        try:
             schedule_for = replay(record, numbers)
             if schedule_for(*numbers) == schedule:
                 kind.schedules.append(schedule_for)
+        except (Unsupported, TypeError, *PYTORCHS_ERRORS) as error:  # where PyTorch takes no symbol
+            logger.debug("A fused function is recorded again for each new shape: %s", str(error))
 
     def _remember(self, known: dict[Key, Any], key: Key, value: Any) -> None:
         with self._lock:

@@ -77,7 +77,7 @@ class Segment:
         state: State | None = None,
     ) -> None:
         self._run, self._root, self._planner, self._keeps_order = run, root, planner, keeps_order
-        self._forward = Forward(run.nodes, planner, state)
+        self._forward = Forward(run.nodes, run.rewritten, planner, state)
         self.inputs, self.results = self._forward.inputs, self._forward.results
         refusals = Unsupported, SetupError, KernelFault
         self._cuts: dict[int, Program] = {}

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from tma_transpose.errors import NoKernels, Unsupported
+from tma_transpose.pytorch.fusing.gradients.rewriting import is_rewritten, writable
 from tma_transpose.pytorch.fusing.planners import Planner
 from tma_transpose.pytorch.fusing.recording import calls
 from tma_transpose.pytorch.fusing.recording.indexing import INDEXING
@@ -32,6 +33,7 @@ class Run(NamedTuple):
     nodes: list[fx.Node]
     is_faster: bool  # than eager's kernels
     last: fx.Node  # that computes anything
+    rewritten: frozenset[fx.Node] = frozenset()  # the inputs that it writes with a gradient
 
 
 class Pass(NamedTuple):
@@ -144,7 +146,10 @@ class Split:
                     interpreter.values[one] = _stand_in_for(calls.example_of(one))
             if (number := calls.changing_number(node)) is not None and number not in self._waiting:
                 interpreter.numbers[number] = input_at(0, NUMBER)
+            saved_before = len(interpreter.saved)
             interpreter.run(node)
+            if self._keeps_order and _saves_and_then_writes(interpreter, saved_before):
+                raise Unsupported("a checkpoint would repeat this write into an input, where eager stops before it")
             if calls.example_of(node) is None and interpreter.values.get(node) is not None:
                 raise Unsupported("its result is not an ordinary tensor")
         except Unsupported as refusal:
@@ -199,10 +204,18 @@ class Split:
 
     def _emit_run(self, groups: Sequence[list[fx.Node]], is_faster: bool) -> None:
         if nodes := self._in_order(groups):
-            self.steps.append(Run(nodes, is_faster, next(node for node in nodes[::-1] if self._passes[node])))
+            last = next(node for node in nodes[::-1] if self._passes[node])
+            rewritten = (one for one in _inputs_of(nodes) if is_rewritten(self._interpreter.values.get(one)))
+            self.steps.append(Run(nodes, is_faster, last, frozenset(rewritten)))
 
     def _in_order(self, groups: Sequence[list[fx.Node]]) -> list[fx.Node]:
         return sorted((node for group in groups for node in group), key=self._places.__getitem__)
+
+
+def _saves_and_then_writes(interpreter: Interpreter, saved_before: int) -> bool:
+    """In its last call, as `x.mul_(y)` does. `x.relu_()` saves its result."""
+    writes = isinstance(interpreter.recorder, _Trial) and interpreter.recorder.writes_input
+    return writes and not all(x.home.written for x in interpreter.saved[saved_before:])
 
 
 def _inputs_of(group: Sequence[fx.Node]) -> set[fx.Node]:
@@ -213,7 +226,7 @@ def _stand_in_for(example: Any) -> Any:
     if type(example) is calls.Example:
         if 0 in example.description[0][0]:
             raise NoKernels("its tensor is empty")
-        return input_at(0, example.description)
+        return writable(input_at(0, example.description))
     if example is None or any(True for _ in leaves((calls.Example, type(None)), example)):
         raise Unsupported("it is given something other than a plain tensor or a number")
     return example

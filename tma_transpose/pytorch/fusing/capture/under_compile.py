@@ -4,8 +4,9 @@ The compiler keeps everything else, but it cannot fuse into an op of ours. So th
 an op that starts from the function's inputs, and the compiler drops whatever nobody else reads.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -43,15 +44,20 @@ def end(context: Any) -> None:
         return
     for node in {one for call in nodes for one in (call, *call.all_input_nodes)}:
         node.meta.update(noted(node))
-    split, joined = Split(nodes, Planner(None, False, report)), list[_Joined]()
-    for step in split.steps:
-        if isinstance(step, Run):
-            prefixes = (step.nodes[: place + 1] for place, node in enumerate(step.nodes) if _is_cast(node))
-            joined += (_Joined(prefix, split) for prefix in prefixes if not split.writing_inputs & {*prefix[:-1]})
-        elif calls.changes_state(step):
-            break
-    for one in joined:
+    for one in list(_joined_in(nodes, set(filter(_is_cast, nodes)))):
         one.take_the_casts_place()
+
+
+def _joined_in(nodes: Sequence[fx.Node], casts: set[fx.Node]) -> Iterator["_Joined"]:
+    """The compiler makes each write into an input, so a cast starts after the last."""
+    split = Split(nodes, Planner(None, False, report))
+    for step in takewhile(lambda step: isinstance(step, Run) or not calls.changes_state(step), split.steps):
+        own = step.nodes if isinstance(step, Run) else []
+        for prefix in (own[: place + 1] for place, node in enumerate(own) if node in casts):
+            if not (writes := [place for place, node in enumerate(prefix[:-1]) if node in split.writing_inputs]):
+                yield _Joined(prefix, split)
+            elif not any(map(calls.changes_state, prefix)):
+                yield from _joined_in(prefix[writes[-1] + 1 :], {prefix[-1]})
 
 
 def _calls_in(graph: fx.Graph) -> list[fx.Node]:

@@ -24,6 +24,8 @@ class NodeSlots(NamedTuple):
     kept: tuple[Slot, ...]
     handles: tuple[Slot, ...]
     packed: tuple[int, ...]  # under hooks: where each of `kept` is among all that they get
+    rewrites: bool  # its first input, which is its first output too
+    skips_first: bool  # that input, whose old value gets no gradient from this node
 
 
 class Attach(NamedTuple):
@@ -49,18 +51,27 @@ def attach_step(
         """A view would hold its base, which may be an output of the node that holds the view."""
         return scheduler.apply(Tensor.detach, source) if source.views else scheduler.slot_of(source)
 
+    for view in graph.outdated_views:
+        scheduler.result_of(view)
     nodes = []
     for part, saving in zip(graph.parts, savings, strict=True):
         slots |= {edge: placeholder(graph.likes[edge]) for edge in part.outputs if edge not in slots}
         handles = tuple(placeholder(graph.saved[place]) for place in saving.handles)
         inputs, outputs = (tuple(slots[edge] for edge in edges) for edges in (part.inputs, part.outputs))
         order = tuple(map(packed.index, saving.places)) if has_hooks else ()
-        nodes.append(NodeSlots(inputs, outputs + handles, tuple(kept(one) for one, _ in saving.kept), handles, order))
+        skips_first = (rewrites := part.rewritten is not None) and inputs[:1] != outputs
+        saved = tuple(kept(source) for source, _ in saving.kept)
+        inputs = outputs * skips_first + inputs
+        nodes.append(NodeSlots(inputs, outputs + handles, saved, handles, order, rewrites, skips_first))
     return Attach(tuple(nodes), tuple(numbers), tuple(kept(graph.saved[place].source()) for place in packed))
 
 
 def attaching(attach: Attach, backward_of: Callable[[int], Backward]) -> Action:
-    nodes = [(backward_of(place), node) for place, node in enumerate(attach.nodes)]
+    backwards = (backward_of(place) for place in range(len(attach.nodes)))
+    nodes = [
+        (partial(_skipping_first, one) if node.skips_first else one, _rewrite if node.rewrites else _apply, *node[:5])
+        for one, node in zip(backwards, attach.nodes, strict=True)
+    ]
 
     def step(slots: list[Any]) -> None:
         def taken(wanted: Sequence[Slot]) -> list[Any]:
@@ -68,16 +79,20 @@ def attaching(attach: Attach, backward_of: Callable[[int], Backward]) -> Action:
 
         unpackers = _packed(taken(attach.packed)) if attach.packed else None
         with torch.enable_grad():
-            for backward, (inputs, outputs, kept, handles, packed) in nodes:
+            for backward, apply, inputs, outputs, kept, handles, packed in nodes:
                 arguments = backward, taken(outputs), taken(kept + handles), taken(attach.numbers), *taken(inputs)
                 if unpackers is None:
-                    _apply(*arguments)
+                    apply(*arguments)
                     continue
                 ready = [*(unpackers[place] for place in packed), *(x.detach().detach for x in taken(handles))]
                 with torch.autograd.graph.saved_tensors_hooks(partial(next, iter(ready)), lambda unpack: unpack()):
-                    _apply(*arguments)
+                    apply(*arguments)
 
     return step
+
+
+def _skipping_first(backward: Backward, *arguments: Any) -> Sequence[Tensor | None]:
+    return None, *backward(*arguments)
 
 
 def _packed(tensors: Sequence[Tensor]) -> list[Callable[[], Tensor]]:
@@ -105,6 +120,24 @@ class FusedFunction(torch.autograd.Function):
         return (torch.compiler.disable(_backward) if is_traced else _backward)(ctx, incoming)
 
 
+class FusedWrite(FusedFunction):
+    """Its first input is its first output."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        x, *_ = outputs = FusedFunction.forward(ctx, *arguments)
+        ctx.mark_dirty(x)
+        if base_of(x) is not x:
+            ctx.fused = partial(_with_zeros_first, ctx.fused)
+        return outputs
+
+
+def _with_zeros_first(backward: Backward, saved: Any, numbers: Any, incoming: Any) -> Sequence[Tensor | None]:
+    """With no gradient for a view, autograd would drop that of the rest of its base."""
+    first, *others = backward(saved, numbers, incoming)
+    return incoming[0].new_zeros(()).expand_as(incoming[0]) if first is None else first, *others
+
+
 def _backward(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
     found = zip(
         ctx.fused(ctx.saved_tensors if ctx.has_saved else (), ctx.numbers, incoming), ctx.are_leaves, strict=True
@@ -114,4 +147,5 @@ def _backward(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Tensor | Non
     return None, None, None, None, *(x.clone() if is_leaf and id(x) in views else x for x, is_leaf in found)
 
 
-_apply = super(torch.autograd.Function, FusedFunction).apply  # without what torch.func needs, which never comes here
+# Without what torch.func needs, which never comes here.
+_apply, _rewrite = (super(torch.autograd.Function, kind).apply for kind in (FusedFunction, FusedWrite))

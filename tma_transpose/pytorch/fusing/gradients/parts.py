@@ -31,26 +31,31 @@ class Subgraph:
     outputs: list[Edge] = field(default_factory=list)  # results, and what later parts start from
     inputs: list[Edge] = field(default_factory=list)
     saved: list[int] = field(default_factory=list)  # among all that eager saves
+    rewritten: StandIn | None = None  # the input of the run that is its one output
 
 
 class AutogradGraph:
     """`tensors` has the edges that are whole inputs or results, and `likes` a tensor of each other output's kind.
 
     `read_views` are the results that are views, and through which another result's gradient would flow unseen.
+    `outdated_views` were taken of an input before it was written, and autograd has tied them to its base.
     """
 
-    def __init__(self, interpreter: Interpreter, results: Sequence[StandIn]) -> None:
+    def __init__(self, interpreter: Interpreter, results: Sequence[StandIn], rewritten: Sequence[StandIn]) -> None:
         self.saved, self._interpreter = interpreter.saved, interpreter
         self.recorder = Recorder(interpreter.recorder.takes_device, takes_anything=True)
         self.results = {x.home.in_memory() for x in results}
         self.likes: dict[Edge, Tensor] = {}
         with self.recorder.recording():  # autograd may take a view again, to find its node
-            bases = _bases(results)
+            bases = [*rewritten, *_bases(results)]  # so that their parts come early
             views = [(x, x.grad_fn) for x in results if x.views]
             self.edges = [(x.grad_fn, x.output_nr) if x.grad_fn else None for x in self.saved]
         self.tensors = {(x.grad_fn, x.output_nr): x for x in bases}
         owners = self._cut()
         self.parts = list(dict.fromkeys(owners.values()))[::-1]  # each after those that it starts from
+        for x in rewritten:
+            self._give_to(owners[x.grad_fn], x)
+        self.outdated_views = [x for x, _ in views if x.written_before is not x.home.written]
         self.read_views = [x for x, node in views if node in owners and (node, x.output_nr) not in self.tensors]
         if bases:
             self._try_out(bases, owners)
@@ -65,6 +70,11 @@ class AutogradGraph:
         ends = {node: _stopped for node, _ in part.inputs if not hasattr(node, "variable")}
         with self._backward(ends, lambda place: unpack(place) if place in part.saved else self.saved[place]):
             return torch.autograd.grad(outputs, inputs, list(given.values()), True, create_graph, allow_unused=True)
+
+    def _give_to(self, part: Subgraph, x: StandIn) -> None:
+        """Autograd takes the first input of a node for the one that it writes."""
+        part.rewritten = x
+        part.inputs.sort(key=lambda edge: edge not in self.tensors or self.tensors[edge].home is not x.home)
 
     def _cut(self) -> dict[Any, Subgraph]:
         """Each node's part, from the results to the inputs."""

@@ -4,7 +4,7 @@ import contextlib
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -14,6 +14,7 @@ from tma_transpose.pytorch.fusing.recording import calls
 from tma_transpose.pytorch.fusing.recording.recorder import Recorder
 from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn
 from tma_transpose.pytorch.fusing.recording.trees import leaves, mapped
+from tma_transpose.runtime.torch_private import base_of
 
 # What PyTorch raises of a call that it does not take. On the real tensors it raises the same, or it does take it.
 PYTORCHS_ERRORS = (RuntimeError, ValueError, IndexError, ZeroDivisionError, OverflowError)
@@ -80,10 +81,11 @@ class Interpreter:
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if kwargs.get("requires_grad"):
             raise Unsupported("it makes a tensor that requires a gradient. Pass that as an argument")
-        needs_none = [x for x in leaves(StandIn, (args, kwargs)) if x.home.is_input and not x.requires_grad]
+        inputs = (x for x in leaves(StandIn, (args, kwargs)) if x.home.is_input and not x.requires_grad)
+        detached = [x for x in inputs if cast(StandIn, base_of(x)).views]
         result = calls.called(node, args, kwargs)
-        if any(x.requires_grad for x in needs_none):
-            raise Unsupported("it gives an input a gradient, by writing into it")
+        if any(x.requires_grad for x in detached):
+            raise Unsupported("it gives a gradient to a tensor that it has detached")
         if any(type(x) is not StandIn for x in leaves(Tensor, result)):
             raise Unsupported("its result is not an ordinary tensor")
         return result

@@ -1,0 +1,137 @@
+"""A kernel writes into an input that has a gradient, or gains one. That input then has eager's history."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from functions import check_function, random_function
+from support import T, agrees_with_eager
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import tma_transpose as tt
+
+
+def old_and_new(a, b):
+    before = a * 2
+    a += b.T
+    return before * a, before
+
+
+def both(a, b):
+    a.add_(1).relu_()
+    b.mul_(2).add_(a.detach().T)
+
+
+def through_a_view(a, b):
+    row = a[3]
+    a[2:, ::2] = b[:-2, 1::2] * 3
+    return row, a.T
+
+
+WRITES = {
+    "a residual": lambda a, b: a.add_(b.T).relu_(),
+    "a saved result": lambda a, b: a.add_(b.T).sigmoid_(),
+    "a saved temporary": lambda a, b: a.add_(b.T.sin() * 2),
+    "a copy": lambda a, b: a.copy_(b.T * 2),
+    "a product": lambda a, b: a.mul_(b.T),
+    "an activation": lambda a, b: F.silu(a.add_(b.T), inplace=True),
+    "and a result": lambda a, b: T(a.add_(b) * b),
+    "the old value and the new": old_and_new,
+    "no elements": lambda a, b: (a[:0].copy_(b[:0]), T(a * b))[1],
+    "both": both,
+    "through a view": through_a_view,
+}
+SAVING_ITS_OWN = "a residual", "a saved result", "a product", "an activation", "both"
+TARGETS = {
+    "computed": lambda x: x[:24] * 1,
+    "with no gradient": lambda x: x[:24].detach().clone(),
+    "a whole view": lambda x: (x[:24] * 1).T,
+    "a part of a tensor": lambda x: (x * 1)[4:28],
+}
+
+
+def leaves_on(device):
+    return [torch.randn(rows, 24, dtype=torch.float64, device=device, requires_grad=True) for rows in (32, 24)]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("name", WRITES)
+def test_it_has_eagers_values_and_gradients(name, target, device, launches):
+    def program(wrap):
+        leaves, seen = leaves_on(device), []
+        a, b = TARGETS[target](leaves[0]), leaves[1] * 1
+        result = wrap(WRITES[name], strict=is_fused)(a, b)
+        results = [x for x in (result if isinstance(result, tuple) else [result]) if x is not None]
+        whole = a if a._base is None else a._base
+        if a.requires_grad:
+            _ = a.grad_fn  # or torch 2.11 crashes, in eager too, on a view whose base was written
+            a.register_hook(seen.append)
+        forward.append(len(launches))
+        loss = sum((x * torch.randn(x.shape, dtype=x.dtype, device=device)).sum() for x in (*results, whole, a, b))
+        first = torch.autograd.grad(loss, leaves, retain_graph=True, allow_unused=True)
+        again = torch.autograd.grad(loss.square(), leaves, create_graph=True, allow_unused=True)
+        second = torch.autograd.grad(sum(x.square().sum() for x in again if x is not None), leaves, allow_unused=True)
+        return results, whole, b, [x is a for x in results], first, second, seen
+
+    forward, is_fused = [], name not in SAVING_ITS_OWN or target in ("computed", "with no gradient")
+    agrees_with_eager(program, launches)
+    assert is_fused <= forward[1] <= 2
+
+
+def test_a_residual_block_is_one_kernel_each_way(device, launches):
+    def program(wrap):
+        layer, x = torch.nn.Linear(24, 24, device=device), torch.randn(24, 24, device=device, requires_grad=True)
+        return torch.autograd.grad(wrap(lambda x: layer(x).add_(x.mT).relu_())(x), [x, layer.weight], x.detach())
+
+    assert agrees_with_eager(program, launches) == 2
+
+
+def with_no_gradient(x):
+    with torch.no_grad():
+        return x[:24]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [lambda x: x[:24].detach().requires_grad_(), lambda x: x[:24], lambda x: (x * 1).split(24)[0], with_no_gradient],
+    ids=["a leaf", "a view of a leaf", "one of several views", "a view with no gradient"],
+)
+def test_what_autograd_protects_raises_and_keeps_its_values(target, device, launches):
+    (x, b), fused = leaves_on(device), tt.fuse(WRITES["a copy"])
+    fused(x[:24] * 1, b)
+    assert len(launches) == 1
+    before = (a := target(x)).detach().clone()
+    with pytest.raises(RuntimeError, match=r"in-place|inplace"):
+        fused(a, b)
+    assert torch.equal(a, before) and len(launches) == 1
+
+
+@pytest.mark.parametrize("target", ["computed", "with no gradient"])
+def test_a_saved_result_is_guarded_and_let_go(target, device, launches):
+    x, b = leaves_on(device)
+    tt.fuse(WRITES["a residual"], strict=True)(a := TARGETS[target](x), b)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        a.mul_(2).sum().backward()
+    tt.fuse(WRITES["a residual"], strict=True)(a := TARGETS[target](x), b)
+    memory = weakref.ref(a.untyped_storage())
+    del a
+    gc.collect()
+    assert memory() is None and len(launches) == 2
+
+
+def test_a_checkpoint_writes_as_often_as_in_eager(device, launches):
+    def program(wrap):
+        (x, b), total = leaves_on(device), torch.ones(24, 24, dtype=torch.float64, device=device)
+        run = wrap(lambda x, b: T(x * 2) + total.mul_(b.T)[0, 0])
+        checkpoint(run, x, b, use_reentrant=False).sum().backward()
+        return total, x.grad
+
+    assert agrees_with_eager(program, launches)
+
+
+@pytest.mark.parametrize("seed", [904532, 904556])
+def test_a_view_that_is_written_read_and_returned_is_fused(seed, device, launches):
+    check_function(random_function(seed), device)
+    assert launches
