@@ -43,7 +43,6 @@ WRITES = {
     "both": both,
     "through a view": through_a_view,
 }
-SAVING_ITS_OWN = "a residual", "a saved result", "a product", "an activation", "both"
 TARGETS = {
     "computed": lambda x: x[:24] * 1,
     "with no gradient": lambda x: x[:24].detach().clone(),
@@ -75,9 +74,14 @@ def test_it_has_eagers_values_and_gradients(name, target, device, launches):
         second = torch.autograd.grad(sum(x.square().sum() for x in again if x is not None), leaves, allow_unused=True)
         return results, whole, b, [x is a for x in results], first, second, seen
 
-    forward, is_fused = [], name not in SAVING_ITS_OWN or target in ("computed", "with no gradient")
+    forward, is_fused = [], target in ("computed", "with no gradient")
     agrees_with_eager(program, launches)
-    assert is_fused <= forward[1] <= 2
+    if is_fused:
+        assert forward[1] in (1, 2)
+    else:
+        x, b = leaves_on(device)
+        with pytest.raises(tt.Unsupported, match="is a view and has a gradient"):
+            tt.fuse(WRITES[name], strict=True)(TARGETS[target](x), b * 1)
 
 
 def test_a_residual_block_is_one_kernel_each_way(device, launches):
@@ -95,8 +99,13 @@ def with_no_gradient(x):
 
 @pytest.mark.parametrize(
     "target",
-    [lambda x: x[:24].detach().requires_grad_(), lambda x: x[:24], lambda x: (x * 1).split(24)[0], with_no_gradient],
-    ids=["a leaf", "a view of a leaf", "one of several views", "a view with no gradient"],
+    [
+        pytest.param(lambda x: x[:24].detach().requires_grad_(), id="a leaf"),
+        pytest.param(lambda x: x.detach()[:24].requires_grad_(), id="a leaf that is a view"),
+        pytest.param(lambda x: x[:24], id="a view of a leaf"),
+        pytest.param(lambda x: (x * 1).split(24)[0], id="one of several views"),
+        pytest.param(with_no_gradient, id="a view with no gradient"),
+    ],
 )
 def test_what_autograd_protects_raises_and_keeps_its_values(target, device, launches):
     (x, b), fused = leaves_on(device), tt.fuse(WRITES["a copy"])
@@ -119,6 +128,38 @@ def test_a_saved_result_is_guarded_and_let_go(target, device, launches):
     del a
     gc.collect()
     assert memory() is None and len(launches) == 2
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+@pytest.mark.parametrize("written", ["the view", "its base", "its sibling"])
+def test_a_hook_on_a_view_sees_what_read_it_before_the_write(written, has_gradient, device, launches):
+    def function(view, target, b):
+        result = T(view * 2)
+        with torch.set_grad_enabled(has_gradient):
+            target[:8].add_(b.T[:8])
+        return result
+
+    def program(wrap):
+        x, b = leaves_on(device)
+        (view := (whole := x * 1)[8:]).register_hook(lambda gradient: gradient * 10)
+        target = {"the view": view, "its base": whole, "its sibling": whole[:8]}[written]
+        return torch.autograd.grad(wrap(function)(view, target, b).sum() + whole.sum(), [x, b], allow_unused=True)
+
+    assert agrees_with_eager(program, launches)
+
+
+@pytest.mark.parametrize("start", [lambda a: a, lambda a: a * 2], ids=["an input", "a result"])
+def test_a_part_of_what_is_written_later_may_be_returned(start, device, launches):
+    def function(a, b):
+        part, _ = (whole := start(a)).chunk(2)
+        whole.add_(b.T)
+        return part, T(b * 2)
+
+    def program(wrap):
+        x, b = leaves_on(device)
+        return [one.detach() for one in wrap(function)(x[:24] * 1, b)]
+
+    assert agrees_with_eager(program, launches)
 
 
 def test_a_checkpoint_writes_as_often_as_in_eager(device, launches):

@@ -58,17 +58,6 @@ def test_every_kind_of_watcher_is_seen():
         assert seen[-1] == (True, False)
 
 
-def test_a_view_that_autograd_protects_is_told_apart():
-    x = torch.ones(4, requires_grad=True) * 1
-    with torch.no_grad():
-        without_gradient = x[1:]
-    assert [private.is_rewritable_view(view) for view in (x[1:], x.chunk(2)[0], without_gradient)] == [
-        True,
-        False,
-        False,
-    ]
-
-
 def test_a_function_mode_is_listed():
     with Noting() as mode:
         assert private.function_modes() == [mode]

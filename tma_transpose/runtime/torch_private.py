@@ -52,11 +52,6 @@ def base_of(x: torch.Tensor) -> torch.Tensor:
     return x if x._base is None else x._base
 
 
-def is_rewritable_view(x: torch.Tensor) -> bool:
-    """One of several from one call is not, nor one that was taken with no gradients or in a custom Function."""
-    return bool(torch._C._autograd._get_creation_meta(x).name == "DEFAULT")
-
-
 def is_observed() -> bool:
     """Whether a tracer, a mode or a transform is watching, which a direct launch would bypass."""
     if _len_torch_dispatch_stack() or is_tracing() or is_transformed():

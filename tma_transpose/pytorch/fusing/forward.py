@@ -11,7 +11,7 @@ from tma_transpose.errors import NoKernels, Unsupported
 from tma_transpose.pytorch.fusing.gradients.attaching import Attach, attach_step, attaching
 from tma_transpose.pytorch.fusing.gradients.backward import Backwards, Derivation
 from tma_transpose.pytorch.fusing.gradients.parts import AutogradGraph
-from tma_transpose.pytorch.fusing.gradients.rewriting import check_rewrites, is_rewritten, writable
+from tma_transpose.pytorch.fusing.gradients.rewriting import check_writes, is_rewritten, writable
 from tma_transpose.pytorch.fusing.gradients.saving import Saving, is_number
 from tma_transpose.pytorch.fusing.planners import DryKernel, Planner
 from tma_transpose.pytorch.fusing.programs import Action, Key, Program, linked
@@ -81,8 +81,8 @@ class Forward:
         kept = [source.memory for saving in derivation.savings for source, _ in saving.kept]
         wanted = [*(x.home.in_memory() for x in (*leaves(StandIn, results), *saved)), *kept]
         scheduler = Scheduler(len(self.inputs), self._planner.dry if is_dry else self._planner.forward)
-        check_rewrites(scheduler, graph, derivation.savings)
-        scheduler.make(wanted, self._inputs_in(interpreter), interpreter.recorder.amaxes)
+        check_writes(scheduler, inputs := self._inputs_in(interpreter), graph, derivation.savings)
+        scheduler.make(wanted, inputs, interpreter.recorder.amaxes)
         scheduler.own(leaves(StandIn, results))
         if graph.parts or saved:
             numbers = list(map(Slot, derivation.numbers))
@@ -133,19 +133,22 @@ class Forward:
             results = [_without_sizes(interpreter.values[node]) for node in self.results]
             rewritten = filter(is_rewritten, self._inputs_in(interpreter))
             graph = AutogradGraph(interpreter, list(leaves(StandIn, results)), list(rewritten))
-            self._end_at_read_views(graph, interpreter.values)
+            self._end_at_read_views(graph, interpreter)
             savings = [Saving(graph, part, keeps_all=not has_no_hooks) for part in graph.parts]
         numbers = [place for place, item in enumerate(described) if item is NUMBER]
         return Derivation(graph, savings, numbers), interpreter, results
 
-    def _end_at_read_views(self, graph: AutogradGraph, values: dict[fx.Node, Any]) -> None:
-        """A hook on such a view must see all of its gradient, so what reads it takes the real view as an input."""
-        own, read = set(self._nodes), set(map(id, graph.read_views))
+    def _end_at_read_views(self, graph: AutogradGraph, interpreter: Interpreter) -> None:
+        """A hook on such a view must see all of its gradient, so what reads it takes the real view as an input.
+
+        No hook can see what read it before its last write.
+        """
+        own, read, values = set(self._nodes), set(map(id, graph.read_views)), interpreter.values
         handed_out = (node for node in self.results if not all(map(calls.only_reads, node.users.keys() - own)))
         seen = read & {id(x) for node in handed_out for x in leaves(StandIn, values[node])}
         for count, node in enumerate(self._nodes if seen else (), 1):
-            if any(id(x) in seen for x in leaves(StandIn, values.get(node))):
-                raise MustEnd(count)
+            for x in (x for x in leaves(StandIn, values.get(node)) if id(x) in seen):
+                raise MustEnd(max(count, self._nodes.index(interpreter.last_writes.get(x.home, node)) + 1))
 
 
 def _devices_in(key: Key) -> set[torch.device]:

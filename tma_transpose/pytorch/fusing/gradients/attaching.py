@@ -24,8 +24,7 @@ class NodeSlots(NamedTuple):
     kept: tuple[Slot, ...]
     handles: tuple[Slot, ...]
     packed: tuple[int, ...]  # under hooks: where each of `kept` is among all that they get
-    rewrites: bool  # its first input, which is its first output too
-    skips_first: bool  # that input, whose old value gets no gradient from this node
+    rewrites: bool  # an input of the run
 
 
 class Attach(NamedTuple):
@@ -51,27 +50,19 @@ def attach_step(
         """A view would hold its base, which may be an output of the node that holds the view."""
         return scheduler.apply(Tensor.detach, source) if source.views else scheduler.slot_of(source)
 
-    for view in graph.outdated_views:
-        scheduler.result_of(view)
     nodes = []
     for part, saving in zip(graph.parts, savings, strict=True):
         slots |= {edge: placeholder(graph.likes[edge]) for edge in part.outputs if edge not in slots}
         handles = tuple(placeholder(graph.saved[place]) for place in saving.handles)
         inputs, outputs = (tuple(slots[edge] for edge in edges) for edges in (part.inputs, part.outputs))
         order = tuple(map(packed.index, saving.places)) if has_hooks else ()
-        skips_first = (rewrites := part.rewritten is not None) and inputs[:1] != outputs
-        saved = tuple(kept(source) for source, _ in saving.kept)
-        inputs = outputs * skips_first + inputs
-        nodes.append(NodeSlots(inputs, outputs + handles, saved, handles, order, rewrites, skips_first))
+        saved, rewrites = tuple(kept(source) for source, _ in saving.kept), part.rewritten is not None
+        nodes.append(NodeSlots(inputs + outputs * rewrites, outputs + handles, saved, handles, order, rewrites))
     return Attach(tuple(nodes), tuple(numbers), tuple(kept(graph.saved[place].source()) for place in packed))
 
 
 def attaching(attach: Attach, backward_of: Callable[[int], Backward]) -> Action:
-    backwards = (backward_of(place) for place in range(len(attach.nodes)))
-    nodes = [
-        (partial(_skipping_first, one) if node.skips_first else one, _rewrite if node.rewrites else _apply, *node[:5])
-        for one, node in zip(backwards, attach.nodes, strict=True)
-    ]
+    nodes = [(backward_of(place), node) for place, node in enumerate(attach.nodes)]
 
     def step(slots: list[Any]) -> None:
         def taken(wanted: Sequence[Slot]) -> list[Any]:
@@ -79,7 +70,8 @@ def attaching(attach: Attach, backward_of: Callable[[int], Backward]) -> Action:
 
         unpackers = _packed(taken(attach.packed)) if attach.packed else None
         with torch.enable_grad():
-            for backward, apply, inputs, outputs, kept, handles, packed in nodes:
+            for backward, (inputs, outputs, kept, handles, packed, rewrites) in nodes:
+                apply = _rewrite if rewrites else _apply
                 arguments = backward, taken(outputs), taken(kept + handles), taken(attach.numbers), *taken(inputs)
                 if unpackers is None:
                     apply(*arguments)
@@ -89,10 +81,6 @@ def attaching(attach: Attach, backward_of: Callable[[int], Backward]) -> Action:
                     apply(*arguments)
 
     return step
-
-
-def _skipping_first(backward: Backward, *arguments: Any) -> Sequence[Tensor | None]:
-    return None, *backward(*arguments)
 
 
 def _packed(tensors: Sequence[Tensor]) -> list[Callable[[], Tensor]]:
@@ -121,21 +109,12 @@ class FusedFunction(torch.autograd.Function):
 
 
 class FusedWrite(FusedFunction):
-    """Its first input is its first output."""
+    """Its first output is also its last input, which gets no gradient in that place."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        x, *_ = outputs = FusedFunction.forward(ctx, *arguments)
-        ctx.mark_dirty(x)
-        if base_of(x) is not x:
-            ctx.fused = partial(_with_zeros_first, ctx.fused)
-        return outputs
-
-
-def _with_zeros_first(backward: Backward, saved: Any, numbers: Any, incoming: Any) -> Sequence[Tensor | None]:
-    """With no gradient for a view, autograd would drop that of the rest of its base."""
-    first, *others = backward(saved, numbers, incoming)
-    return incoming[0].new_zeros(()).expand_as(incoming[0]) if first is None else first, *others
+    def forward(ctx: Any, backward: Backward, outputs: list[Tensor], *arguments: Any) -> tuple[Tensor, ...]:
+        ctx.mark_dirty(outputs[0])
+        return FusedFunction.forward(ctx, lambda *given: (*backward(*given), None), outputs, *arguments)
 
 
 def _backward(ctx: Any, incoming: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:

@@ -38,7 +38,6 @@ class AutogradGraph:
     """`tensors` has the edges that are whole inputs or results, and `likes` a tensor of each other output's kind.
 
     `read_views` are the results that are views, and through which another result's gradient would flow unseen.
-    `outdated_views` were taken of an input before it was written, and autograd has tied them to its base.
     """
 
     def __init__(self, interpreter: Interpreter, results: Sequence[StandIn], rewritten: Sequence[StandIn]) -> None:
@@ -48,14 +47,13 @@ class AutogradGraph:
         self.likes: dict[Edge, Tensor] = {}
         with self.recorder.recording():  # autograd may take a view again, to find its node
             bases = [*rewritten, *_bases(results)]  # so that their parts come early
-            views = [(x, x.grad_fn) for x in results if x.views]
+            views = [(x, _node_of(x)) for x in results if x.views]
             self.edges = [(x.grad_fn, x.output_nr) if x.grad_fn else None for x in self.saved]
         self.tensors = {(x.grad_fn, x.output_nr): x for x in bases}
         owners = self._cut()
         self.parts = list(dict.fromkeys(owners.values()))[::-1]  # each after those that it starts from
         for x in rewritten:
-            self._give_to(owners[x.grad_fn], x)
-        self.outdated_views = [x for x, _ in views if x.written_before is not x.home.written]
+            owners[x.grad_fn].rewritten = x
         self.read_views = [x for x, node in views if node in owners and (node, x.output_nr) not in self.tensors]
         if bases:
             self._try_out(bases, owners)
@@ -70,11 +68,6 @@ class AutogradGraph:
         ends = {node: _stopped for node, _ in part.inputs if not hasattr(node, "variable")}
         with self._backward(ends, lambda place: unpack(place) if place in part.saved else self.saved[place]):
             return torch.autograd.grad(outputs, inputs, list(given.values()), True, create_graph, allow_unused=True)
-
-    def _give_to(self, part: Subgraph, x: StandIn) -> None:
-        """Autograd takes the first input of a node for the one that it writes."""
-        part.rewritten = x
-        part.inputs.sort(key=lambda edge: edge not in self.tensors or self.tensors[edge].home is not x.home)
 
     def _cut(self) -> dict[Any, Subgraph]:
         """Each node's part, from the results to the inputs."""
@@ -135,6 +128,13 @@ class AutogradGraph:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(torch.autograd.set_detect_anomaly(False))
             yield
+
+
+def _node_of(view: StandIn) -> Any:
+    try:
+        return view.grad_fn
+    except RuntimeError as error:  # eager raises it only once the view is used
+        raise Unsupported("it returns one of several views of a tensor that it has written since") from error
 
 
 def _stopped(gradients: Sequence[Tensor | None]) -> tuple[None, ...]:

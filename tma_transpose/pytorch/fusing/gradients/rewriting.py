@@ -11,8 +11,8 @@ from tma_transpose.pytorch.fusing.gradients.parts import AutogradGraph
 from tma_transpose.pytorch.fusing.gradients.saving import Saving
 from tma_transpose.pytorch.fusing.recording.nodes import Memory
 from tma_transpose.pytorch.fusing.recording.scheduling import Scheduler
-from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn
-from tma_transpose.runtime.torch_private import base_of, is_rewritable_view
+from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage
+from tma_transpose.runtime.torch_private import base_of
 
 
 class _Computed(torch.autograd.Function):
@@ -39,22 +39,28 @@ def is_rewritten(x: Any) -> bool:
     return is_input and x.grad_fn is not None and x.grad_fn.name() != f"{_Computed.__name__}Backward"
 
 
-def _require_rewritable(x: Tensor, may_be_a_view: bool) -> None:
-    """Autograd would object only after the kernel has overwritten it."""
-    base = base_of(x)
-    if (base.is_leaf and base.requires_grad) or (base is not x and not is_rewritable_view(x)):
-        raise Unsupported("it writes into a leaf that requires a gradient, or into a view that autograd protects")
-    if base is not x and not may_be_a_view:
-        raise Unsupported("it writes into a view that it was given, and its gradient needs a value of that write")
-
-
-def check_rewrites(scheduler: Scheduler, graph: AutogradGraph, savings: Sequence[Saving]) -> None:
-    """A node that writes a view can have no other output, and a second derivative would pass the view by."""
-    saved: set[Memory] = set()
+def check_writes(
+    scheduler: Scheduler, inputs: Sequence[StandIn], graph: AutogradGraph, savings: Sequence[Saving]
+) -> None:
+    """Adds a step for each written input, which goes before the kernels: autograd would object only after them."""
+    saved, rewritten = set[Memory](), set[Storage]()
     for part, saving in zip(graph.parts, savings, strict=True):
-        own = {source.memory for source, _ in saving.kept}
         if (x := part.rewritten) is not None:
             if x.home.memory in saved:  # whose version its node would raise
                 raise Unsupported("it saves an input for one gradient, and writes it for another")
-            scheduler.apply(_require_rewritable, x.source(), not (saving.handles or x.home.memory in own))
-        saved |= own
+            rewritten.add(x.home)
+        saved.update(source.memory for source, _ in saving.kept)
+    for x in inputs if graph.parts else ():
+        if (is_new := x.home in rewritten) or x.home.written:
+            others = [one.source() for one in inputs if one is not x and (is_new or one.requires_grad)]
+            scheduler.apply(_require_alone, x.source(), is_new, others)
+
+
+def _require_alone(x: Tensor, gets_history: bool, others: Sequence[Tensor]) -> None:
+    """After a write, autograd gives each view of that memory a new node, which the steps before it must not use."""
+    if gets_history and x.is_leaf and x.requires_grad:
+        raise Unsupported("it writes into a leaf that requires a gradient")
+    if (gets_history or x.requires_grad) and base_of(x) is not x:
+        raise Unsupported("it writes into an input that is a view and has a gradient")
+    if any(one.untyped_storage() is x.untyped_storage() for one in others):
+        raise Unsupported("it writes a tensor that shares memory with another of its inputs")

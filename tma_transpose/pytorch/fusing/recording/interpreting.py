@@ -12,9 +12,9 @@ from torch import Tensor, fx
 from tma_transpose.errors import Unsupported
 from tma_transpose.pytorch.fusing.recording import calls
 from tma_transpose.pytorch.fusing.recording.recorder import Recorder
-from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn
+from tma_transpose.pytorch.fusing.recording.stand_ins import StandIn, Storage
 from tma_transpose.pytorch.fusing.recording.trees import leaves, mapped
-from tma_transpose.runtime.torch_private import base_of
+from tma_transpose.runtime.torch_private import base_of, version_of
 
 # What PyTorch raises of a call that it does not take. On the real tensors it raises the same, or it does take it.
 PYTORCHS_ERRORS = (RuntimeError, ValueError, IndexError, ZeroDivisionError, OverflowError)
@@ -57,6 +57,7 @@ class Interpreter:
         self.values: dict[fx.Node, Any] = {}
         self.numbers: dict[fx.Node, StandIn] = {}
         self.saved: list[StandIn] = []  # what eager would save, in its order
+        self.last_writes: dict[Storage, fx.Node] = {}
         self.unpack: Callable[[int], Tensor] | None = None  # a backward pass sets it
         own = weakref.proxy(self)  # the graph holds the hooks, out of the cycle collector's sight
         self._hooks = lambda x: own.pack(x), lambda place: own.unpack(place)
@@ -81,9 +82,11 @@ class Interpreter:
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if kwargs.get("requires_grad"):
             raise Unsupported("it makes a tensor that requires a gradient. Pass that as an argument")
-        inputs = (x for x in leaves(StandIn, (args, kwargs)) if x.home.is_input and not x.requires_grad)
+        versions = [(x, version_of(x)) for x in leaves(StandIn, (args, kwargs))]
+        inputs = (x for x, _ in versions if x.home.is_input and not x.requires_grad)
         detached = [x for x in inputs if cast(StandIn, base_of(x)).views]
         result = calls.called(node, args, kwargs)
+        self.last_writes |= {x.home: node for x, version in versions if version_of(x) != version}
         if any(x.requires_grad for x in detached):
             raise Unsupported("it gives a gradient to a tensor that it has detached")
         if any(type(x) is not StandIn for x in leaves(Tensor, result)):

@@ -77,14 +77,13 @@ class StandIn(Hollow):
     home: Storage
     layout_: Tensor  # on the meta device
     views: tuple[TorchCall, ...]
-    written_before: "tuple[StandIn, Node] | None"  # its home's `written`, when it was made
     _last_read: tuple[Any, Node] | None = None
 
     @classmethod
     def of(cls, home: Storage, layout: Tensor | None = None, views: tuple[TorchCall, ...] = ()) -> "StandIn":
         layout = home.layout if layout is None else layout
         new = cls.like(layout, home.device)
-        new.home, new.layout_, new.views, new.written_before = home, layout, views, home.written
+        new.home, new.layout_, new.views = home, layout, views
         return new
 
     def source(self) -> Origin:
