@@ -155,7 +155,6 @@ class Identity(torch.autograd.Function):
         (swallowing, "Python runs a step.*`try`|Dynamo does not follow"),
         (lambda x: T(F.dropout(x, 0.0) + F.dropout(x, 1e-30)), "`dropout`"),
         (lambda x: T(x + 0 * torch.rand(64, device=x.device)), "`rand`.*random numbers"),
-        (lambda x: T(x.clamp_(-99, 99)[:, [2, 1, 0]] * 2), "`clamp_`"),
         (lambda x: T(x[:, [2, 1, 0]]), "`getitem`.*indexes by a mask, or along a later axis.*`flip`"),
         (lambda x: T(x) * x[0, 0].item(), "Python runs a step.*item"),
         (lambda x: T(Identity.apply(x)), "Python runs a step.*custom autograd.Function"),
@@ -171,7 +170,7 @@ def test_strict_and_explain_name_the_users_call_and_its_line(function, cause, de
     with pytest.raises(tt.Unsupported, match=cause) as caught:
         tt.fuse(function, strict=True)(x * 1)
     assert any(f"{__file__}:{first + line}:" in str(caught.value) for line in range(len(lines)))
-    assert "clamp_" in cause or str(caught.value) in tt.explain(function, [x]).left_to_pytorch
+    assert str(caught.value) in tt.explain(function, [x]).left_to_pytorch
 
 
 def test_strict_gives_a_gpus_verdict_on_a_cpu(fresh_frontends, launches):

@@ -30,6 +30,12 @@ def through_a_view(a, b):
     return row, a.T
 
 
+def no_elements(a, b):
+    result = T(a + b)
+    a[:0] = b[:0] * 2
+    return result
+
+
 WRITES = {
     "a residual": lambda a, b: a.add_(b.T).relu_(),
     "a saved result": lambda a, b: a.add_(b.T).sigmoid_(),
@@ -39,7 +45,7 @@ WRITES = {
     "an activation": lambda a, b: F.silu(a.add_(b.T), inplace=True),
     "and a result": lambda a, b: T(a.add_(b) * b),
     "the old value and the new": old_and_new,
-    "no elements": lambda a, b: (a[:0].copy_(b[:0]), T(a * b))[1],
+    "no elements": no_elements,
     "both": both,
     "through a view": through_a_view,
 }
@@ -78,7 +84,7 @@ def test_it_has_eagers_values_and_gradients(name, target, device, launches):
     agrees_with_eager(program, launches)
     if is_fused:
         assert forward[1] in (1, 2)
-    else:
+    elif name != "no elements":  # which by itself is no work, so that `strict` takes it
         x, b = leaves_on(device)
         with pytest.raises(tt.Unsupported, match="is a view and has a gradient"):
             tt.fuse(WRITES[name], strict=True)(TARGETS[target](x), b * 1)
