@@ -91,6 +91,33 @@ def test_tiny_matrices_share_a_block(function, shape):
     assert plan.params.method == "runs" and math.prod(plan.kernel.tile) >= 256
 
 
+PIXELS = {
+    "every other": (lambda x: T(x[:, :, 1::2] * 2, (0, 2, 3, 1)), 3),
+    "without alpha": (lambda x: T(x[..., :3], (0, 3, 1, 2)), 4),
+    "beside a whole tensor": (lambda x: T(x[:, :, ::2] + x[:, :, :24].contiguous(), (0, 2, 3, 1)), 3),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.half, torch.float32], ids=str)
+@pytest.mark.parametrize("name", PIXELS)
+def test_pieces_shorter_than_a_vector_are_filled(name, dtype, device, launches):
+    function, channels = PIXELS[name]
+    x = small_integers((3, 37, 48, channels), dtype, device)
+    assert_identical(tt.fuse(function, RUNS, strict=True)(x), function(x))
+    assert launches[0].kernel.fill and plan_of(function, [meta(900, 200, 48, channels, dtype=dtype)]).kernel.fill
+
+
+@pytest.mark.parametrize(("widths", "chunk"), [((128, 51, 77), 2), ((128, 48, 80), 16), ((256, 5), 16)])
+def test_a_join_whose_parts_have_no_vectors_takes_a_narrow_chunk(widths, chunk, device, launches):
+    def function(*parts):
+        return T(torch.cat(parts, 3), (0, 3, 1, 2))
+
+    params = plan_of(function, [meta(100, 40, 56, width, dtype=torch.uint8) for width in widths], method="runs").params
+    parts = [small_integers((2, 40, 56, width), torch.uint8, device) for width in widths]
+    assert_identical(tt.fuse(function, params, strict=True)(*parts), function(*parts))
+    assert params.elements_per_chunk == launches[0].kernel.fill.chunk == chunk
+
+
 def reshaped_between(x):
     return T(x.T.reshape(x.shape))
 

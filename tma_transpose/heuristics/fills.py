@@ -1,5 +1,7 @@
 """The sub-tiles that a fill's threads may take, and the work that each plan gives them."""
 
+from collections.abc import Callable
+from functools import partial
 from math import prod
 
 from tma_transpose.heuristics.pace import instructions_of
@@ -19,6 +21,8 @@ from tma_transpose.planning.params import TransposeParams
 USUAL_REGISTERS, MOST_REGISTERS, MOST_ELEMENTS = 16, 64, 64
 LEAST_ELEMENTS, LEAST_BYTES = 16, 64  # with less of both, a thread's start outweighs its work
 ELEMENT_CHUNK = 4  # neighbours that share their row's tests and address, though each is loaded alone
+# A join is offered a narrow chunk too, where that share of its bytes would take so many accesses for each chunk.
+NARROW_CHUNK, NARROW_SHARE, MANY_ACCESSES = 2, 1 / 4, 4
 # Instructions, roughly: to find a sub-tile, a window, and each of its tests; for a row's address; and for an access.
 START, WINDOW, TEST, ROW, ACCESS = 50, 8, 3, 1.5, 2
 
@@ -54,12 +58,25 @@ def _sub_tiles(problem: Problem, params: TransposeParams, axes: Axes) -> list[tu
     if axis == problem.changing_axis and widest * leader.itemsize < VECTOR_BYTES:
         chunks = [widest := 1]  # serves every length
     chunks = [params.elements_per_chunk] if params.elements_per_chunk else chunks
-    return [(chunk, params.chunks_per_thread or rows(chunk)) for chunk in chunks]
+    found = [(chunk, params.chunks_per_thread or rows(chunk)) for chunk in chunks]
+    if not params.elements_per_chunk and _has_narrow_parts(problem, loads, partial(move, chunk=widest), widest):
+        found.append((NARROW_CHUNK, params.chunks_per_thread or LEAST_ELEMENTS // NARROW_CHUNK))
+    return found
+
+
+def _has_narrow_parts(problem: Problem, loads: list[list[int]], move: Callable[[int], Move], chunk: int) -> bool:
+    """Of a join. Their lanes would load elements a whole chunk apart, and so visit each cache line many times."""
+    sizes = {place: problem.bytes_of(problem.operands[place]) for own in loads for place in own}
+    narrow = (size for place, size in sizes.items() if _accesses(move(place), chunk) >= MANY_ACCESSES)
+    return len(loads) > 1 and chunk > ELEMENT_CHUNK and sum(narrow) >= NARROW_SHARE * sum(sizes.values())
 
 
 def _registers(move: Move, chunk: int) -> int:
-    accesses = chunk // move.vector if move.has_free_axis else 1
-    return accesses * ceil_div(move.access_bytes, 4)
+    return _accesses(move, chunk) * ceil_div(move.access_bytes, 4)
+
+
+def _accesses(move: Move, chunk: int) -> int:
+    return chunk // move.vector if move.has_free_axis else 1
 
 
 def fill_instructions(problem: Problem, fill: Fill) -> float:

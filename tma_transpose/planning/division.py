@@ -25,10 +25,22 @@ def needs_fill(problem: Problem) -> bool:
 def _copiable(problem: Problem) -> frozenset[int]:
     """Not the reads of a stencil, which would each take a buffer, and a gather, for nearly the same elements."""
     inputs = problem.inputs
-    plain = [n for n, o in enumerate(inputs) if not o.window and (o.inner_axis is None or o.strides[o.inner_axis] == 1)]
+    plain = [n for n, o in enumerate(inputs) if not o.window and _has_runs(problem, o)]
     firsts = {inputs[place].position: inputs[place] for place in reversed(plain)}
     stencils = {o.position for o in map(inputs.__getitem__, plain) if _is_shifted(problem, o, firsts[o.position])}
     return frozenset(place for place in plain if inputs[place].position not in stencils)
+
+
+def _has_runs(problem: Problem, operand: Operand) -> bool:
+    """A copy takes a whole vector for each piece, such as a pixel of a stepped slice, however short that is."""
+    length = 1
+    for axis in operand.axes_inside_out:
+        if operand.strides[axis] != length:
+            return False
+        length *= problem.sizes[axis]
+        if axis == problem.changing_axis or length * operand.itemsize >= VECTOR_BYTES:
+            break
+    return True
 
 
 def _is_shifted(problem: Problem, operand: Operand, other: Operand) -> bool:
