@@ -1,7 +1,6 @@
 """The sub-tiles that a fill's threads may take, and the work that each plan gives them."""
 
 from collections.abc import Callable
-from functools import partial
 from math import prod
 
 from tma_transpose.heuristics.pace import instructions_of
@@ -59,15 +58,15 @@ def _sub_tiles(problem: Problem, params: TransposeParams, axes: Axes) -> list[tu
         chunks = [widest := 1]  # serves every length
     chunks = [params.elements_per_chunk] if params.elements_per_chunk else chunks
     found = [(chunk, params.chunks_per_thread or rows(chunk)) for chunk in chunks]
-    if not params.elements_per_chunk and _has_narrow_parts(problem, loads, partial(move, chunk=widest), widest):
+    if not params.elements_per_chunk and _has_narrow_parts(problem, loads, move, widest):
         found.append((NARROW_CHUNK, params.chunks_per_thread or LEAST_ELEMENTS // NARROW_CHUNK))
     return found
 
 
-def _has_narrow_parts(problem: Problem, loads: list[list[int]], move: Callable[[int], Move], chunk: int) -> bool:
+def _has_narrow_parts(problem: Problem, loads: list[list[int]], move: Callable[[int, int], Move], chunk: int) -> bool:
     """Of a join. Their lanes would load elements a whole chunk apart, and so visit each cache line many times."""
     sizes = {place: problem.bytes_of(problem.operands[place]) for own in loads for place in own}
-    narrow = (size for place, size in sizes.items() if _accesses(move(place), chunk) >= MANY_ACCESSES)
+    narrow = (size for place, size in sizes.items() if _accesses(move(place, chunk), chunk) >= MANY_ACCESSES)
     return len(loads) > 1 and chunk > ELEMENT_CHUNK and sum(narrow) >= NARROW_SHARE * sum(sizes.values())
 
 
@@ -117,9 +116,7 @@ def fill_wavefronts(problem: Problem, fill: Fill) -> float:
                 row_bytes += (lanes * (fill.chunk if axis == fill.order[0] else 1) - 1) * pitch
             else:
                 lines *= lanes
-        accesses = (fill.rows if move.has_swizzled_axis else 1) * (
-            fill.chunk // move.vector if move.has_free_axis else 1
-        )
+        accesses = (fill.rows if move.has_swizzled_axis else 1) * _accesses(move, fill.chunk)
         return accesses * min(lines * (1 + row_bytes / LINE_BYTES), WARP) * (move.role != "mask")
 
     one_pass = sum(of_load(place) for part in fill.parts for place in part.program.loads) / len(fill.parts)
