@@ -69,6 +69,25 @@ def test_a_joined_or_padded_axis_takes_at_most_five(function, kernels):
     assert len(kernels) == 200 and len(set(kernels)) <= 5
 
 
+@pytest.mark.parametrize("lengths", [(21, 22, 6), (5, 6, 22, 7, 40)], ids=str)
+def test_rows_may_shrink_below_a_vector_and_grow_again(lengths, device, launches):
+    for length in lengths:
+        x = random_bits((24, 50, 50, length), torch.uint8, device)[..., :-1]
+        assert_identical(tt.permute(x, (0, 3, 1, 2)), T(x, (0, 3, 1, 2)))
+    assert len(launches) == len(lengths)
+
+
+def test_params_suit_a_shape_whatever_lengths_came_before(kernels):
+    def cropped(x):
+        return T(x[..., :-1], (0, 3, 1, 2))
+
+    params = plan_of(cropped, [meta(64, 50, 50, 4, dtype=torch.uint8)], method="runs").params
+    fused = tt.fuse(cropped, params, strict=True)
+    for length in (4, 5, 7, 9, 12, 4):
+        fused(torch.empty(64, 50, 50, length, dtype=torch.uint8))
+    assert len(kernels) == 6 and all(kernel.fill for kernel in kernels)
+
+
 def test_shapes_that_differ_in_several_axes_keep_their_own(kernels):
     shapes = [(9, 4096), (101, 2048), (70, 8192), (2050, 1024), (20, 512)]
     for shape in shapes:

@@ -38,7 +38,7 @@ def _has_runs(problem: Problem, operand: Operand) -> bool:
         if operand.strides[axis] != length:
             return False
         length *= problem.sizes[axis]
-        if axis == problem.changing_axis or length * operand.itemsize >= VECTOR_BYTES:
+        if length * operand.itemsize >= VECTOR_BYTES:
             break
     return True
 

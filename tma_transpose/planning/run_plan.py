@@ -87,7 +87,9 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     is_flat = y > MAX_GRID[1] or prod(outer) > MAX_GRID[2]
     threads = round_up(ceil_div(kernel.most_vectors, given["chunks_per_thread"]), WARP)
     if needs_fill(problem):
-        fill = plan_fill(problem, rest, kernel, given["elements_per_chunk"], given["chunks_per_thread"])
+        if params.elements_per_chunk is None:  # as in the parameters of another length, which had no fill
+            raise InvalidParams("these inputs are loaded through registers, which takes elements_per_chunk.")
+        fill = plan_fill(problem, rest, kernel, params.elements_per_chunk, given["chunks_per_thread"])
         kernel, threads = (
             replace(kernel, fill=fill, wide_indices=problem.needs_wide_indices),
             _fill_threads(fill, kernel),
