@@ -98,6 +98,72 @@ def test_a_residual_block_is_one_kernel_each_way(device, launches):
     assert agrees_with_eager(program, launches) == 2
 
 
+def test_a_write_that_is_left_to_pytorch_leaves_the_chain_after_it_whole(device, launches):
+    def block(layer, x):
+        hidden = layer(x)  # of three dimensions, and so a view
+        hidden += x
+        gated = hidden * torch.sigmoid(hidden * 1.7)
+        return T((gated * 2 + x).tanh() * 3 - 1)
+
+    def program(wrap):
+        layer, x = torch.nn.Linear(24, 24, device=device), torch.randn(2, 24, 24, device=device, requires_grad=True)
+        return torch.autograd.grad(wrap(block)(layer, x), [x, layer.weight], x.detach())
+
+    assert agrees_with_eager(program, launches, atol=1e-4, rtol=1e-4) == 2
+
+
+def unless_modified(packed):
+    x, version = packed
+    assert x._version == version
+    return x
+
+
+@pytest.mark.parametrize(
+    "hooks",
+    [
+        pytest.param((lambda x: (x.detach(), x._version), unless_modified), id="checks the version"),
+        pytest.param((lambda x: x.reshape(-1), lambda flat: flat.view(24, 24)), id="keeps a view"),
+    ],
+)
+def test_saved_tensor_hooks_get_an_input_after_its_write(hooks, device, launches):
+    def program(wrap):
+        x, b = leaves_on(device)
+        with torch.autograd.graph.saved_tensors_hooks(*hooks):
+            result = wrap(lambda a, b: a.add_(b.T).sin(), strict=True)(x[:24] * 1, b)
+        return torch.autograd.grad(result.sum(), [x, b], create_graph=True)
+
+    assert agrees_with_eager(program, launches)
+
+
+def test_a_write_of_no_elements_keeps_its_place(device, launches):
+    def function(a, b):
+        a[:0] += b.T[:0]
+        return a.sum(), T(b * 2)
+
+    def program(wrap):
+        x, b = leaves_on(device)
+        return torch.autograd.grad(wrap(function)(x[:24].detach(), b)[0], b)
+
+    assert agrees_with_eager(program, launches)
+
+
+@pytest.mark.parametrize("has_gradient", [False, True])
+@pytest.mark.parametrize("saves_inside", [False, True])
+def test_a_write_of_no_elements_counts_against_a_saved_tensor(saves_inside, has_gradient, device, launches):
+    def function(a, b):
+        result = T(a * b if saves_inside else a + b)
+        with torch.set_grad_enabled(has_gradient):
+            a[:0] = b[:0] * 2
+        return result
+
+    x, b = leaves_on(device)
+    earlier = (a := x[:24] * 1) * b
+    result = tt.fuse(function)(a, b)
+    assert launches
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        (result if saves_inside else earlier).sum().backward()
+
+
 def with_no_gradient(x):
     with torch.no_grad():
         return x[:24]
@@ -166,6 +232,18 @@ def test_a_part_of_what_is_written_later_may_be_returned(start, device, launches
         return [one.detach() for one in wrap(function)(x[:24] * 1, b)]
 
     assert agrees_with_eager(program, launches)
+
+
+def test_a_checkpoint_lets_go_of_what_it_has_written_again(device, launches):
+    memories, fused = [], tt.fuse(WRITES["a residual"], strict=True)
+
+    def block(x, b):
+        memories.append(weakref.ref((a := x[:24] * 1).untyped_storage()))
+        return fused(a, b)
+
+    checkpoint(block, *leaves_on(device), use_reentrant=False).sum().backward()
+    gc.collect()
+    assert [memory() for memory in memories] == [None, None] and launches
 
 
 def test_a_checkpoint_writes_as_often_as_in_eager(device, launches):

@@ -34,6 +34,7 @@ class Run(NamedTuple):
     is_faster: bool  # than eager's kernels
     last: fx.Node  # that computes anything
     rewritten: frozenset[fx.Node] = frozenset()  # the inputs that it writes with a gradient
+    writes: tuple[int, ...] = ()  # the places of the calls that write into an input
 
 
 class Pass(NamedTuple):
@@ -66,7 +67,8 @@ class _Counting(NamedTuple):
         tensors = list(leaves(StandIn, (result, args)))
         if is_mutating(op):
             self.trial.writes = True
-            self.trial.writes_input |= len(self.trial.amaxes) > amaxes or any(x.home.written for x in tensors)
+            is_into_input = tensors[0].home.is_input or any(x.home.written for x in tensors)
+            self.trial.writes_input |= is_into_input or len(self.trial.amaxes) > amaxes
         is_computed = not op.is_view and name_of(op) != "_unsafe_view"
         if is_computed and not all(x.home.is_constant for x in leaves(StandIn, args if result is None else result)):
             self.trial.passes.append(Pass(tensors[0].device, _is_at_full_speed(name_of(op).rstrip("_"), *tensors)))
@@ -206,7 +208,8 @@ class Split:
         if nodes := self._in_order(groups):
             last = next(node for node in nodes[::-1] if self._passes[node])
             rewritten = (one for one in _inputs_of(nodes) if is_rewritten(self._interpreter.values.get(one)))
-            self.steps.append(Run(nodes, is_faster, last, frozenset(rewritten)))
+            writes = (place for place, node in enumerate(nodes) if node in self.writing_inputs)
+            self.steps.append(Run(nodes, is_faster, last, frozenset(rewritten), tuple(writes)))
 
     def _in_order(self, groups: Sequence[list[fx.Node]]) -> list[fx.Node]:
         return sorted((node for group in groups for node in group), key=self._places.__getitem__)

@@ -68,25 +68,34 @@ def attaching(attach: Attach, backward_of: Callable[[int], Backward]) -> Action:
         def taken(wanted: Sequence[Slot]) -> list[Any]:
             return [slots[slot.index] for slot in wanted]
 
-        unpackers = _packed(taken(attach.packed)) if attach.packed else None
+        # A hook must not come to hold a node that holds what the hook returned.
+        hooked = [(_Packed(), x if x.requires_grad else x.detach()) for x in taken(attach.packed)]
         with torch.enable_grad():
             for backward, (inputs, outputs, kept, handles, packed, rewrites) in nodes:
                 apply = _rewrite if rewrites else _apply
                 arguments = backward, taken(outputs), taken(kept + handles), taken(attach.numbers), *taken(inputs)
-                if unpackers is None:
+                if not hooked:
                     apply(*arguments)
                     continue
-                ready = [*(unpackers[place] for place in packed), *(x.detach().detach for x in taken(handles))]
+                ready = [*(hooked[place][0] for place in packed), *(x.detach().detach for x in taken(handles))]
                 with torch.autograd.graph.saved_tensors_hooks(partial(next, iter(ready)), lambda unpack: unpack()):
                     apply(*arguments)
+        for one, x in hooked:  # only now, since the node of a write raises its tensor's version
+            one.pack(x)
 
     return step
 
 
-def _packed(tensors: Sequence[Tensor]) -> list[Callable[[], Tensor]]:
-    pack, unpack = saved_tensor_hooks()
-    with torch.no_grad():  # a hook must not come to hold a node that holds what the hook returned
-        return [partial(unpack, pack(x if x.requires_grad else x.detach())) for x in tensors]
+class _Packed:
+    """Called, it gives a saved tensor. It holds none before, since a checkpoint's hook may raise to end its pass."""
+
+    def pack(self, x: Tensor) -> None:
+        pack, unpack = saved_tensor_hooks()
+        with torch.no_grad():
+            self._unpack: Callable[[], Tensor] = partial(unpack, pack(x))
+
+    def __call__(self) -> Tensor:
+        return self._unpack()
 
 
 class FusedFunction(torch.autograd.Function):

@@ -114,10 +114,10 @@ class StandIn(Hollow):
     def write(self, value: Node) -> None:
         """`value` has this tensor's shape and dtype."""
         home, own = self.home, self.layout_
-        if not own.numel():
-            return
         if home.is_saved:
             raise Unsupported("it writes into a tensor that autograd has saved")
+        if not own.numel():
+            return
         if overlaps_itself(own.shape, own.stride()):
             raise Unsupported("it writes through a view that overlaps itself")
         if home.is_input:
