@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 import tma_transpose as tt
 from tma_transpose.heuristics import changing
+from tma_transpose.perf.drawn_jobs import draw_job, job_of
 from tma_transpose.planner import make_plan
 from tma_transpose.planning.gpu import H100
 from tma_transpose.runtime import launch
@@ -137,3 +138,26 @@ def test_any_axis_of_a_random_functions_kernel_may_change():
             is_own = make_plan(replace(problem, changing_axis=axis), H100).kernel == own
             shared[any(operand.window for operand in problem.operands)] += not is_own
     assert shared[False] > 20 and shared[True] > 5, shared
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(FIRST_SEED, FIRST_SEED + 4))
+def test_a_drawn_job_takes_any_run_of_short_lengths(seed, kernels):
+    """Tensors of megabytes, which the random functions never have, and whose rows have gaps."""
+    generator = random.Random(seed)
+    for _ in range(12):
+        shape = [64, 50, generator.choice([24, 50]), generator.choice([4, 6, 20])]
+        _, dims, dtype, op = draw_job(generator, shape)
+        job, shapes_of = job_of(op)
+        axis, is_plain = generator.choice([1, 2, 3, 3]), generator.random() < 0.5
+        fused = tt.fuse(lambda *inputs, job=job, dims=dims: job(lambda y: T(y, dims), *inputs), strict=True)
+        forget_changing_sizes()
+        for _ in range(8):
+            shape[axis] = generator.randint(4, generator.choice([9, 40]))
+            x = torch.empty(*shape[:-1], shape[-1] + 1, dtype=getattr(torch, dtype))[..., :-1]
+            kernels.clear()
+            if is_plain:
+                tt.permute(x, (0, 3, 1, 2))
+            else:
+                fused(x, *(x.new_empty(sizes) for sizes in shapes_of(x)))
+            assert kernels, (op, dims, shape)
