@@ -13,6 +13,10 @@ class NoKernels(Unsupported):
     """PyTorch is the expected way to run these tensors, even under `strict`."""
 
 
+class CannotWrite(Unsupported):
+    """A kernel may not write into these inputs. Nothing is written yet."""
+
+
 class AlwaysNew(Unsupported):
     """Something that a fused function's Python reads is new on every call."""
 

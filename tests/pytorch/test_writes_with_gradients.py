@@ -135,6 +135,40 @@ def test_saved_tensor_hooks_get_an_input_after_its_write(hooks, device, launches
     assert agrees_with_eager(program, launches)
 
 
+@pytest.mark.parametrize("error", [tt.Unsupported, ValueError])
+def test_a_hook_that_raises_leaves_one_write(error, device, launches):
+    def pack(_):
+        raise error("from the hook")
+
+    (x, b), fused = leaves_on(device), tt.fuse(lambda a, b: a.add_(b.T).sin(), strict=True)
+    with pytest.raises(error, match="from the hook"), torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+        fused(a := x[:24] * 1, b)
+    assert len(launches) == 1
+    torch.testing.assert_close(a, x[:24] + b.T)
+
+
+def test_a_tensor_that_a_hook_has_refused_raises_in_the_backward_pass(device, launches):
+    (x, b), hooks = leaves_on(device), torch.autograd.graph.saved_tensors_hooks(lambda _: 1 / 0, lambda x: x)
+    with pytest.raises(ZeroDivisionError), hooks:
+        tt.fuse(WRITES["a residual"], strict=True)(a := x[:24] * 1, b)
+    with pytest.raises(RuntimeError, match="saved-tensor hook raised"):
+        a.sum().backward()
+    assert launches
+
+
+def test_a_write_of_no_elements_may_not_go_into_a_tensor_of_inference_mode(device, launches):
+    def function(a, b):
+        result = T(b * 2)
+        a[24:] = 0
+        return result
+
+    with torch.inference_mode():
+        a = torch.ones(24, 24, device=device)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        tt.fuse(function)(a, a.clone())
+    assert len(launches) == 1
+
+
 def test_a_write_of_no_elements_keeps_its_place(device, launches):
     def function(a, b):
         a[:0] += b.T[:0]
@@ -202,13 +236,14 @@ def test_a_saved_result_is_guarded_and_let_go(target, device, launches):
     assert memory() is None and len(launches) == 2
 
 
+@pytest.mark.parametrize("rows", [8, 0])
 @pytest.mark.parametrize("has_gradient", [False, True])
 @pytest.mark.parametrize("written", ["the view", "its base", "its sibling"])
-def test_a_hook_on_a_view_sees_what_read_it_before_the_write(written, has_gradient, device, launches):
+def test_a_hook_on_a_view_sees_what_read_it_before_the_write(written, has_gradient, rows, device, launches):
     def function(view, target, b):
         result = T(view * 2)
         with torch.set_grad_enabled(has_gradient):
-            target[:8].add_(b.T[:8])
+            target[:rows].add_(b.T[:rows])
         return result
 
     def program(wrap):

@@ -83,9 +83,6 @@ class Forward:
         scheduler = Scheduler(len(self.inputs), self._planner.dry if is_dry else self._planner.forward)
         check_writes(scheduler, inputs := self._inputs_in(interpreter), graph, derivation.savings)
         scheduler.make(wanted, inputs, interpreter.recorder.amaxes)
-        for x in inputs:
-            if x.home in interpreter.last_writes and not x.home.written:  # a write of no elements
-                scheduler.apply(torch.autograd.graph.increment_version, x.source())
         scheduler.own(leaves(StandIn, results))
         if graph.parts or saved:
             numbers = list(map(Slot, derivation.numbers))

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from tma_transpose.errors import Unsupported
+from tma_transpose.errors import CannotWrite, Unsupported
 from tma_transpose.ir.symbols import replay
 from tma_transpose.pytorch.fusing.recording.interpreting import PYTORCHS_ERRORS
 from tma_transpose.pytorch.fusing.recording.numbers import Late
@@ -111,10 +111,10 @@ def _checking(check: Check) -> Action:
     def step(slots: list[Any]) -> None:
         written, read = _filled(tuple(check), slots)
         if not torch.is_inference_mode_enabled() and any(x.is_inference() for x in written):
-            raise Unsupported("it writes into a tensor of inference mode")
+            raise CannotWrite("it writes into a tensor of inference mode")
         ours, others = ([bytes_of(x) for x in tensors if not x.is_meta] for tensors in (written, read))
         if any(a.start < b.stop and b.start < a.stop for a, b in (*combinations(ours, 2), *product(ours, others))):
-            raise Unsupported("it writes a tensor that shares memory with another of its inputs")
+            raise CannotWrite("it writes a tensor that shares memory with another of its inputs")
 
     return step
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tma_transpose.errors import InvalidParams, KernelFault, NoKernels, SetupError, Unsupported
+from tma_transpose.errors import CannotWrite, InvalidParams, KernelFault, NoKernels, SetupError, Unsupported
 from tma_transpose.pytorch.fusing.capture.splitting import Run, Split
 from tma_transpose.pytorch.fusing.forward import Forward, MustEnd
 from tma_transpose.pytorch.fusing.planners import Inspector, Planner
@@ -93,8 +93,8 @@ class Segment:
         program = self._programs[self._forward.key_of(args)]
         try:
             return program(*args)
-        except Unsupported as refusal:  # it may not write these tensors, and nothing is written yet
-            program = self._around_a_write() or self._refused(refusal)
+        except CannotWrite as refusal:
+            program = self._around_a_write() or self._refused(Unsupported(*refusal.args))
         return program(*args)
 
     def _link(self, schedule: Any, key: Key) -> Program:

@@ -67,8 +67,7 @@ class _Counting(NamedTuple):
         tensors = list(leaves(StandIn, (result, args)))
         if is_mutating(op):
             self.trial.writes = True
-            is_into_input = tensors[0].home.is_input or any(x.home.written for x in tensors)
-            self.trial.writes_input |= is_into_input or len(self.trial.amaxes) > amaxes
+            self.trial.writes_input |= len(self.trial.amaxes) > amaxes or any(x.home.is_dirty for x in tensors)
         is_computed = not op.is_view and name_of(op) != "_unsafe_view"
         if is_computed and not all(x.home.is_constant for x in leaves(StandIn, args if result is None else result)):
             self.trial.passes.append(Pass(tensors[0].device, _is_at_full_speed(name_of(op).rstrip("_"), *tensors)))

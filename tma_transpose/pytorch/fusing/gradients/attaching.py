@@ -89,12 +89,16 @@ def attaching(attach: Attach, backward_of: Callable[[int], Backward]) -> Action:
 class _Packed:
     """Called, it gives a saved tensor. It holds none before, since a checkpoint's hook may raise to end its pass."""
 
+    _unpack: Callable[[], Tensor] | None = None
+
     def pack(self, x: Tensor) -> None:
         pack, unpack = saved_tensor_hooks()
         with torch.no_grad():
-            self._unpack: Callable[[], Tensor] = partial(unpack, pack(x))
+            self._unpack = partial(unpack, pack(x))
 
     def __call__(self) -> Tensor:
+        if self._unpack is None:
+            raise RuntimeError("a saved-tensor hook raised in the forward pass, so this tensor was never saved")
         return self._unpack()
 
 

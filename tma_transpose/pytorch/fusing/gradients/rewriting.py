@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tma_transpose.errors import Unsupported
+from tma_transpose.errors import CannotWrite, Unsupported
 from tma_transpose.pytorch.fusing.gradients.parts import AutogradGraph
 from tma_transpose.pytorch.fusing.gradients.saving import Saving
 from tma_transpose.pytorch.fusing.recording.nodes import Memory
@@ -51,7 +51,7 @@ def check_writes(
             rewritten.add(x.home)
         saved.update(source.memory for source, _ in saving.kept)
     for x in inputs if graph.parts else ():
-        if (is_new := x.home in rewritten) or x.home.written:
+        if (is_new := x.home in rewritten) or x.home.is_dirty:
             others = [one.source() for one in inputs if one is not x and (is_new or one.requires_grad)]
             scheduler.apply(_require_alone, x.source(), is_new, others)
 
@@ -59,8 +59,8 @@ def check_writes(
 def _require_alone(x: Tensor, gets_history: bool, others: Sequence[Tensor]) -> None:
     """After a write, autograd gives each view of that memory a new node, which the steps before it must not use."""
     if gets_history and x.is_leaf and x.requires_grad:
-        raise Unsupported("it writes into a leaf that requires a gradient")
+        raise CannotWrite("it writes into a leaf that requires a gradient")
     if (gets_history or x.requires_grad) and base_of(x) is not x:
-        raise Unsupported("it writes into an input that is a view and has a gradient")
+        raise CannotWrite("it writes into an input that is a view and has a gradient")
     if any(one.untyped_storage() is x.untyped_storage() for one in others):
-        raise Unsupported("it writes a tensor that shares memory with another of its inputs")
+        raise CannotWrite("it writes a tensor that shares memory with another of its inputs")

@@ -80,8 +80,9 @@ class Scheduler:
         writes = [Write(target.source(), place_of(target.layout_), value) for target, value in pairs]
         values = *(write.value for write in writes), *(value for _, value in amaxes)
         last = max([*map(self._round_of, wanted), *map(self._round_after, values)], default=0)
-        if changed := [*(write.target for write in writes), *(cell for cell, _ in amaxes)]:
-            own = {write.target.memory for write in writes}
+        targets = [(x.home.written[0] if x.home.written else x).source() for x in written if x.home.is_dirty]
+        if changed := [*targets, *(cell for cell, _ in amaxes)]:
+            own = {target.memory for target in targets}
             if any(cell.memory in self._rounds or cell.memory in own for cell, _ in amaxes):
                 raise Unsupported("it computes with the tensor that holds its amax")
             read = (Origin(memory) for memory in self._rounds if memory.position is not None and memory not in own)

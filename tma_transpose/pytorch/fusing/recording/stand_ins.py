@@ -33,6 +33,7 @@ class Storage:
     value: Node | None = None
     memory: Memory | None = None  # that holds the present value
     written: "tuple[StandIn, Node] | None" = None  # of an input: the one view that is written, and with what
+    is_dirty: bool = False  # an input that is written, also with no elements, which autograd counts all the same
     is_saved: bool = False  # by autograd
 
     @property
@@ -116,6 +117,7 @@ class StandIn(Hollow):
         home, own = self.home, self.layout_
         if home.is_saved:
             raise Unsupported("it writes into a tensor that autograd has saved")
+        home.is_dirty = home.is_input
         if not own.numel():
             return
         if overlaps_itself(own.shape, own.stride()):
