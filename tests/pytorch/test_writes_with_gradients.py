@@ -198,6 +198,15 @@ def test_a_write_of_no_elements_counts_against_a_saved_tensor(saves_inside, has_
         (result if saves_inside else earlier).sum().backward()
 
 
+def test_a_write_that_overlaps_its_operand_reads_the_old_values(device, launches):
+    def function(a):
+        a[2:200] += a.T[2:200]
+
+    x = torch.randn(300, 300, device=device, requires_grad=True)
+    tt.fuse(function, strict=True)(a := x * 1)
+    assert torch.equal(a[2:200], (x + x.T)[2:200]) and launches
+
+
 def with_no_gradient(x):
     with torch.no_grad():
         return x[:24]
