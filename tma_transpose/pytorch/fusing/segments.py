@@ -4,7 +4,6 @@ import operator
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -81,7 +80,7 @@ class Segment:
         self._forward = Forward(run.nodes, run.rewritten, planner, state)
         self.inputs, self.results = self._forward.inputs, self._forward.results
         refusals = Unsupported, SetupError, KernelFault
-        self._cuts: dict[tuple[int, ...], Program] = {}
+        self._cuts: dict[int, Program] = {}
         self._programs = Programs(self._forward.record, self._link, self._refused, refusals)
 
     def run(self, *args: Any) -> Any:
@@ -94,7 +93,7 @@ class Segment:
         try:
             return program(*args)
         except CannotWrite as refusal:
-            program = self._around_a_write() or self._refused(Unsupported(*refusal.args))
+            program = self._cut_at_a_write() or self._refused(Unsupported(*refusal.args))
         return program(*args)
 
     def _link(self, schedule: Any, key: Key) -> Program:
@@ -111,10 +110,10 @@ class Segment:
 
         return inspected
 
-    def _around_a_write(self) -> Program | None:
-        """The middle one is set apart, so that the chains before and after it stay whole."""
-        nodes, writes = self._run.nodes, self._run.writes
-        return self._cut_at(at := writes[len(writes) // 2], at + 1) if writes and len(nodes) > 1 else None
+    def _cut_at_a_write(self) -> Program | None:
+        """After the middle one, or before a lone one that comes last. So the chains around them stay whole."""
+        last, writes = len(self._run.nodes) - 1, self._run.writes
+        return self._cut_at(min(writes[(len(writes) - 1) // 2] + 1, last)) if writes and last else None
 
     def _refused(self, refusal: Exception) -> Program:
         if isinstance(refusal, MustEnd):
@@ -129,8 +128,8 @@ class Segment:
     def _eagerly(self) -> Program:
         return assembled(self._run.nodes, self.inputs, self.results, self._root)
 
-    def _cut_at(self, *places: int) -> Program:
-        if places not in self._cuts:
-            pieces = [self._run.nodes[start:stop] for start, stop in pairwise((0, *places, None))]
-            self._cuts[places] = runner(pieces, self.inputs, self.results, self._root, self._planner, self._keeps_order)
-        return self._cuts[places]
+    def _cut_at(self, place: int) -> Program:
+        if place not in self._cuts:
+            pieces = self._run.nodes[:place], self._run.nodes[place:]
+            self._cuts[place] = runner(pieces, self.inputs, self.results, self._root, self._planner, self._keeps_order)
+        return self._cuts[place]
