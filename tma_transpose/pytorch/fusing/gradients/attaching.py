@@ -68,8 +68,7 @@ def attaching(attach: Attach, backward_of: Callable[[int], Backward]) -> Action:
         def taken(wanted: Sequence[Slot]) -> list[Any]:
             return [slots[slot.index] for slot in wanted]
 
-        # A hook must not come to hold a node that holds what the hook returned.
-        hooked = [(_Packed(), x if x.requires_grad else x.detach()) for x in taken(attach.packed)]
+        hooked = _to_pack(taken(attach.packed)) if attach.packed else ()
         with torch.enable_grad():
             for backward, (inputs, outputs, kept, handles, packed, rewrites) in nodes:
                 apply = _rewrite if rewrites else _apply
@@ -87,7 +86,10 @@ def attaching(attach: Attach, backward_of: Callable[[int], Backward]) -> Action:
 
 
 class _Packed:
-    """Called, it gives a saved tensor. It holds none before, since a checkpoint's hook may raise to end its pass."""
+    """Called, it gives a saved tensor.
+
+    It holds only what the hook returned: a checkpoint's hook raises to end its pass, and the tensor would then leak.
+    """
 
     _unpack: Callable[[], Tensor] | None = None
 
@@ -100,6 +102,11 @@ class _Packed:
         if self._unpack is None:
             raise RuntimeError("a saved-tensor hook raised in the forward pass, so this tensor was never saved")
         return self._unpack()
+
+
+def _to_pack(tensors: Sequence[Tensor]) -> list[tuple[_Packed, Tensor]]:
+    """A hook must not come to hold a node that holds what the hook returned."""
+    return [(_Packed(), x if x.requires_grad else x.detach()) for x in tensors]
 
 
 class FusedFunction(torch.autograd.Function):
