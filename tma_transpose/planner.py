@@ -7,7 +7,7 @@ from typing import Any
 
 from tma_transpose.errors import KernelFault, RejectedParams, Unsupported, ValidationError
 from tma_transpose.heuristics import choose_params
-from tma_transpose.heuristics.changing import reusing
+from tma_transpose.heuristics.changing import OWN_KERNELS, reusing, widened
 from tma_transpose.heuristics.memory import size_class
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.gpu import Gpu, require_tma
@@ -26,14 +26,16 @@ def make_plan(
 ) -> Plan:
     """Without `params` it takes no kernel that `spills`, and prefers that of a plan which is `compiled` already."""
     require_tma(gpu)
-    plan = laid_out(problem, choose_params(problem, gpu, params), gpu)
+    is_early = 0 < len(compiled) < OWN_KERNELS
+    planned = replace(problem, changing_axis=None) if is_early else problem
+    plan = laid_out(planned, choose_params(planned, gpu, params), gpu)
     if params not in (None, TransposeParams()):
         try:
             validate(plan)
         except ValidationError as cause:
             raise RejectedParams(f"{cause}. The parameters were {params!r}") from None
         return plan
-    for one in chain([reusing(problem, plan, compiled)], _roomier(problem, plan)):
+    for one in chain([(widened if is_early else reusing)(problem, plan, compiled)], _roomier(planned, plan)):
         if not spills(_checked(one)):
             return one
     raise Unsupported("its kernel would spill registers to local memory")

@@ -70,6 +70,15 @@ def test_a_joined_or_padded_axis_takes_at_most_five(function, kernels):
     assert len(kernels) == 200 and len(set(kernels)) <= 5
 
 
+@pytest.mark.parametrize("first", [(), (3459, 1578, 3105), (4000, 3001)], ids=str)
+def test_a_join_along_the_inner_axis_takes_at_most_four(first, kernels):
+    """The second length's own kernel serves later ones, and no tile grows to take a short axis whole."""
+    fused, lengths = tt.fuse(lambda a, x: T(torch.cat([a, x], 1)), strict=True), (1, 2, 3, 4, 19, 77, 436, 2000, 4000)
+    for length in (*first, *lengths):
+        fused(rows(4096, 77), rows(4096, length))
+    assert len(kernels) == len(first) + len(lengths) and len(set(kernels)) <= 4
+
+
 @pytest.mark.parametrize("lengths", [(21, 22, 6), (5, 6, 22, 7, 40)], ids=str)
 def test_rows_may_shrink_below_a_vector_and_grow_again(lengths, device, launches):
     for length in lengths:

@@ -12,9 +12,11 @@ from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_kernel import RunKernel
 
+OWN_KERNELS = 2  # for problems that differ in one length. Later lengths share a few.
 # What a shared kernel may lose to a length's own. Such a call takes the host several times as long in any case.
 SHARING_SECONDS = 5e-6
 REUSE_SECONDS = 1.5e-6  # and what a kernel that is compiled may lose to a shared one that is not
+NO_LOSS = 0.005  # of a copy's time, which is less than two runs differ by
 SHARES_OF_L2 = {True: 1 / 2, False: 4}  # the typical problem's bytes at most, for small ones and for the others
 MIN_TYPICAL_LENGTH = 4 * LINE_BYTES  # a tile would take a shorter axis whole
 
@@ -33,6 +35,14 @@ def shared_plan(problem: Problem, plans: list[Plan]) -> Plan:
                     return plan
     general = [plan for plan in plans if not _holds_the_length(plan)]
     return cheapest(general) if general else own
+
+
+def widened(problem: Problem, own: Plan, compiled: Sequence[Plan]) -> Plan:
+    """A length's `own` plan, with a kernel that later lengths can take too, if that loses nothing."""
+    if problem.recipe or any(own.kernel == one.kernel for one in compiled):
+        return own
+    general = (plan for plan in legal_plans(problem, own.gpu, [own.params]) if not _holds_the_length(plan))
+    return next((plan for plan in general if price(plan) <= price(own) + NO_LOSS), own)
 
 
 def reusing(problem: Problem, plan: Plan, compiled: Sequence[Plan]) -> Plan:

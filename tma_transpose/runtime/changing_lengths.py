@@ -4,10 +4,10 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
+from tma_transpose.heuristics.changing import OWN_KERNELS
 from tma_transpose.ir.problem import Problem
 from tma_transpose.planning.plan import Kernel, Plan
 
-OWN_KERNELS = 2  # for problems that differ in one length. Later lengths share a few.
 REMEMBERED_AXES, REMEMBERED_KERNELS = 4096, 8
 
 
@@ -28,10 +28,9 @@ class ChangingLengths:
 
     def marked(self, problem: Problem) -> tuple[Problem, list[Plan]]:
         """With a plan for each kernel that the lengths of its changing axis have taken."""
-        for place, axis in enumerate(self._axes(problem)):
-            if len(axis.plans) >= OWN_KERNELS:
-                return replace(problem, changing_axis=place), list(axis.plans.values())
-        return problem, []
+        taken = [list(axis.plans.values()) for axis in self._axes(problem)]
+        plans = max(taken, key=lambda plans: min(len(plans), OWN_KERNELS), default=[])
+        return replace(problem, changing_axis=taken.index(plans)) if plans else problem, plans
 
     def note(self, problem: Problem, plan: Plan) -> None:
         for axis in self._axes(problem):
