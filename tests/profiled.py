@@ -40,6 +40,10 @@ def bordered(x):
     return T(pad(x, (1, 1, 4, 4)))
 
 
+def with_a_residual(x, residual):
+    return T(x.roll(5, 0) + residual)
+
+
 def interleaved(x):
     return T(torch.stack([x[:, 0::2] - x[:, 1::2], x[:, 1::2]], -1).flatten(1))
 
@@ -108,6 +112,9 @@ def bank_calls(device):
     for dtype in (torch.uint8, torch.bfloat16):
         images = torch.zeros(2, 32, 64, 64, 3, device=device, dtype=dtype)
         yield batches_to_nchw, [one.clone() for one in images], {"method": "runs"}
+        # Shifted runs. With the halo, the rows fill whole tiles.
+        x = torch.zeros(8192 + 1 - 32 // dtype.itemsize, 128, device=device, dtype=dtype)
+        yield T, [x], {"method": "runs", "tile_size1": 128, "tile_size2": 64}
 
 
 def family_calls(device):
@@ -132,7 +139,9 @@ def family_calls(device):
             yield body, tensors((200, 144)), {"method": method}
         for widths in ([24] * 9, range(8, 96, 8)):
             yield joined, tensors(*((200, width) for width in widths)), {"method": method}
-    yield bordered, tensors((201, 147), dtype=torch.uint8), {"method": "runs"}
+    for shape in ((201, 147), (201, 515)):
+        yield bordered, tensors(shape, dtype=torch.uint8), {"method": "runs"}
+    yield with_a_residual, tensors((201, 144), (201, 144), dtype=torch.uint8), {"method": "runs", "tile_size1": 64}
     for widths in ([136, 72], [24] * 9, range(3, 14)):
         yield joined_and_quantized, tensors(*((200, width) for width in widths)), {}
     yield delayed, [*tensors((201, 147)), torch.zeros((), device=device)], {"method": "runs"}

@@ -44,6 +44,7 @@ def test_the_watched_programs_cover_every_family():
     assert any(len(k.fill.folded) > 1 and k.halo[k.fill.folded[-1]] for k in runs if k.fill)
     assert any(move.is_amax for move in moves) and any(move.spacing > 1 for move in moves)
     assert {move.window.is_searched for move in moves if move.window and move.window.members} == {False, True}
+    assert {store.spacing for kernel in runs for store in kernel.stores} == {1, 2, 4}
     assert {kernel.bulk for kernel in runs} == {False, True}
     assert {bool(s.halo) for kernel in runs for s in kernel.stores if s.shift_step < s.vector} == {False, True}
     assert {len(store.order) for kernel in runs for store in kernel.stores} >= {1, 2, 4} and {

@@ -70,6 +70,44 @@ def test_lanes_past_a_runs_end_are_idle(lanes, shape, device):
     assert store.group == lanes and store.slots > store.vectors
 
 
+def banks_of_two_runs(plan):
+    """In the gathers, how often lanes that store different runs read one bank."""
+    *_, gathers = plan.kernel.shared_accesses()
+    by_run = gathers.addresses.reshape(-1, 32 // plan.kernel.stores[0].group, plan.kernel.stores[0].group) // 4 % 32
+    return sum(sum(len(set(run)) for run in warp) - len(set(warp.flat)) for warp in by_run)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int32], ids=str)
+@pytest.mark.parametrize(
+    ("function", "columns"),
+    [(T, 256), (lambda x: T(x.flip(0)), 256), (lambda x: T(x.roll(3, 0)), 515)],
+    ids=["copied", "filled", "filled from odd rows"],
+)
+def test_shifted_runs_never_meet_in_a_bank(function, columns, dtype, device, launches):
+    """They read different rows, so they could not share a word's pass."""
+    x = random_bits((301, columns), dtype, device)
+    params = tt.TransposeParams(method="runs", tile_size1=128 // dtype.itemsize, tile_size2=64)
+    assert_identical(tt.fuse(function, params, strict=True)(x), function(x))
+    (plan,) = launches
+    assert plan.kernel.stores[0].halo and plan.kernel.stores[0].spacing == 4 // dtype.itemsize
+    assert banks_of_two_runs(plan) == 0
+
+
+@pytest.mark.parametrize(("columns", "is_transposed", "buffers"), [(64, False, 1), (67, False, 2), (64, True, 2)])
+def test_a_fill_takes_an_input_that_lies_like_its_own_in_whole_vectors(
+    columns, is_transposed, buffers, device, launches
+):
+    def function(x, residual):
+        return T((x.roll(5, 0) + residual).relu())
+
+    x, residual = torch.randn(2, 203, columns, device=device).bfloat16()
+    residual = T(residual).T if is_transposed else residual
+    assert_identical(
+        tt.fuse(function, tt.TransposeParams(method="runs"), strict=True)(x, residual), function(x, residual)
+    )
+    assert [len(plan.kernel.loads) for plan in launches] == [buffers]
+
+
 def dense(dtype, shape, offset=0):
     return Layout(dtype, shape, tuple(dense_strides(shape)), offset)
 

@@ -122,6 +122,7 @@ def _stores(kernel: RunKernel) -> Iterator[str]:
             "Vectors": store.vectors,
             "Slots": store.slots,
             "Group": store.group,
+            "Spacing": store.spacing,
             "SkewPlace": store.lane_step[0],
             "Granule": store.granule,
             "ShiftStep": store.shift_step,

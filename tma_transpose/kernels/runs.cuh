@@ -153,7 +153,8 @@ template <class Store> struct Output {
     FOR_RANGE(step, 0, int((count + kThreads - 1) / kThreads)) {
       unsigned item = step * kThreads + threadIdx.x, rest = item, limit = (step + 1) * kThreads;
       unsigned lane = takeDigit(rest, limit, group);
-      Row row = findRow(takeDigit(rest, limit, Store::kRuns));
+      unsigned run = takeDigit(rest, limit, Store::kRuns / Store::kSpacing) * Store::kSpacing;
+      Row row = findRow(run + takeDigit(rest, limit, Store::kSpacing));
       unsigned slot = rest * group + lane;
       int position = slot * kVector - row.shift;
       bool isBusy = item < count && (Store::kSlots == Store::kVectors || slot < Store::kVectors);

@@ -9,7 +9,9 @@ from tma_transpose.ir.integers import round_up
 from tma_transpose.ir.parts import pruned
 from tma_transpose.ir.problem import Operand, Problem, Program, alignment_of, dense_strides
 from tma_transpose.planning.fill_moves import lead_of
-from tma_transpose.planning.gpu import VECTOR_BYTES
+from tma_transpose.planning.gpu import VECTOR_BYTES, WORD_BYTES
+
+LONG_ROW_BYTES = 512  # shorter rows may be folded, for which they must lie end to end
 
 
 class Division(NamedTuple):
@@ -28,7 +30,17 @@ def _copiable(problem: Problem) -> frozenset[int]:
     plain = [n for n, o in enumerate(inputs) if not o.window and _has_runs(problem, o)]
     firsts = {inputs[place].position: inputs[place] for place in reversed(plain)}
     stencils = {o.position for o in map(inputs.__getitem__, plain) if _is_shifted(problem, o, firsts[o.position])}
-    return frozenset(place for place in plain if inputs[place].position not in stencils)
+    plain = [place for place in plain if inputs[place].position not in stencils]
+    filled = [operand for place, operand in enumerate(inputs) if place not in plain and operand.role == "values"]
+    return frozenset(place for place in plain if not any(_lies_like(inputs[place], other) for other in filled))
+
+
+def _lies_like(operand: Operand, filled: Operand) -> bool:
+    """In whole vectors, as a residual beside a pad may. The fill then takes both, which saves a buffer and a gather."""
+    axis = operand.inner_axis
+    if axis is None or axis != filled.inner_axis or not (operand.is_tiled and filled.is_tiled):
+        return False
+    return operand.widest_vector(axis) * operand.itemsize == VECTOR_BYTES
 
 
 def _has_runs(problem: Problem, operand: Operand) -> bool:
@@ -121,7 +133,8 @@ def gathered(problem: Problem) -> Problem:
     )
     has_axis = [any(inputs[place].strides[axis] for place in filling.loads) for axis in axes]
     # Padded rows lie alike in shared memory, whatever their length.
-    padded = problem.changing_axis, None if lead is None else order[0]
+    is_padded = lead is not None or _meets_shifted_runs(problem, order[0], leader.itemsize, outputs[0])
+    padded = problem.changing_axis, order[0] if is_padded else None
     pitches = (round_up(size, VECTOR_BYTES) if axis in padded else size for axis, size in enumerate(problem.sizes))
     dense = dense_strides([size if has else 1 for size, has in zip(pitches, has_axis, strict=True)], order[::-1])
     strides = tuple(stride * has for stride, has in zip(dense, has_axis, strict=True))
@@ -130,3 +143,14 @@ def gathered(problem: Problem) -> Problem:
         offset = (lead or 0) * ITEMSIZES[dtype := filling.steps[result].dtype]
         filled.append(Operand(False, place, dtype, strides, alignment_of(offset), offset, "filled"))
     return replace(problem, operands=(*(inputs[place] for place in copied), *filled, *outputs), program=gathering)
+
+
+def _meets_shifted_runs(problem: Problem, axis: int, itemsize: int, output: Operand) -> bool:
+    """Each of those reads other rows, which must lie alike in the banks for the runs to keep apart.
+
+    Whole words leave shared memory time enough for their conflicts.
+    """
+    stored = output.inner_axis
+    if stored is None or stored == axis or itemsize >= WORD_BYTES or problem.sizes[axis] * itemsize <= LONG_ROW_BYTES:
+        return False
+    return output.widest_vector(stored) * output.itemsize < VECTOR_BYTES

@@ -7,6 +7,7 @@ from tma_transpose.ir.integers import round_up
 from tma_transpose.ir.windows import MAX_ALIGNMENT
 
 WARP = 32
+WORD_BYTES = 4  # the width of a bank of shared memory
 VECTOR_BYTES = MAX_ALIGNMENT  # the widest access of one thread, and TMA's unit of alignment
 SECTOR_BYTES = 32  # the unit in which L2 reads and writes memory
 LINE_BYTES = 128  # a cache line, a row of shared-memory banks, and the widest swizzle

@@ -77,6 +77,7 @@ class Store:
     # For each load whose elements lie side by side as a vector's do, their alignment in bytes. 0 for the others.
     alignments: tuple[int, ...] = ()
     lanes: int = 0  # in a group, where they are not the usual number
+    spacing: int = 1  # neighbouring groups take runs so far apart
 
     @property
     def itemsize(self) -> int:
@@ -197,6 +198,8 @@ class RunKernel:
             item = np.arange(round_up(count, WARP))[:, None]
             rest, in_group = np.divmod(item, store.group)
             group, run = np.divmod(rest, self.runs_of(store))
+            turn, run = np.divmod(run, self.runs_of(store) // store.spacing)
+            run = run * store.spacing + turn
             position = (group * store.group + in_group) * store.vector + np.arange(store.vector)
             active, indices = (item < count) & (position < prod(store.extents)), {}
             for axis in store.order:

@@ -10,7 +10,15 @@ from tma_transpose.ir.symbols import gcd
 from tma_transpose.planning.division import gathered, needs_fill
 from tma_transpose.planning.fill import Fill
 from tma_transpose.planning.fill_plan import plan_fill
-from tma_transpose.planning.gpu import MAX_GRID, MAX_THREADS_PER_BLOCK, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
+from tma_transpose.planning.gpu import (
+    MAX_GRID,
+    MAX_THREADS_PER_BLOCK,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    WARP,
+    WORD_BYTES,
+    Gpu,
+)
 from tma_transpose.planning.params import TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_kernel import Load, RunKernel, Store
@@ -48,7 +56,9 @@ def tile_extents(problem: Problem, output_run: int, input_run: int) -> tuple[int
             rows = ceil_div(wanted, inside)
             extent = max(ceil_power_of_two(rows) if inside > 1 else rows, extents[axis])
             # An axis that would leave a sliver for a second tile is taken whole, which joins its rows into one run.
-            extents[axis] = problem.sizes[axis] if problem.sizes[axis] < 2 * extent else extent
+            # Not one that changes, for which each length would then need a kernel.
+            whole = extent if axis == problem.changing_axis else 2 * extent
+            extents[axis] = problem.sizes[axis] if problem.sizes[axis] < whole else extent
             if extents[axis] < problem.sizes[axis]:
                 break
             inside *= extents[axis]
@@ -130,6 +140,7 @@ def lay_out(problem: Problem, tile: tuple[int, ...], granule: int) -> RunKernel:
     loads = tuple(_load(problem, operand, tile, halo, stores) for operand in problem.inputs)
     pairs = list(zip(problem.inputs, loads, strict=True))
     stores = [replace(s, alignments=tuple(_alignment(problem, *pair, s) for pair in pairs)) for s in stores]
+    stores = [replace(store, spacing=_spacing(store, tile, loads)) for store in stores]
     return RunKernel(problem.program, tile, halo, loads, tuple(stores), problem.needs_wide_indices)
 
 
@@ -180,6 +191,17 @@ def _store(problem: Problem, operand: Operand, tile: tuple[int, ...], granule: i
         halo = ceil_div(granule // operand.itemsize - shift_step, prod(extents[:-1]))
     across = tuple(axis for axis in lanes if axis not in order)
     return Store(operand.name, operand.dtype, order, extents, across, granule, shift_step, halo)
+
+
+def _spacing(store: Store, tile: tuple[int, ...], loads: tuple[Load, ...]) -> int:
+    """Runs that are shifted differently read different rows. So those within one word would queue at its bank.
+
+    Where the rows lie off the bounds of vectors, the shifts scatter the runs over the banks in any case.
+    """
+    crossing = [load for load in loads if store.granule and store.across and load.order[:1] == store.across[:1]]
+    in_step = [load for load in crossing if gcd(*(load.shared_strides[a] for a in store.order)) % VECTOR_BYTES == 0]
+    in_word = max((ceil_div(WORD_BYTES, load.itemsize) for load in in_step), default=1)
+    return gcd(in_word, prod(tile[axis] for axis in store.across))
 
 
 def _load(

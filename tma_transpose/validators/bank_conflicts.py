@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tma_transpose.errors import ValidationError
-from tma_transpose.planning.gpu import LINE_BYTES, WARP
+from tma_transpose.planning.gpu import LINE_BYTES, WARP, WORD_BYTES
 from tma_transpose.planning.plan import Kernel, Plan, SharedAccess
 
 BANKS = 32
-WORD_BYTES = 4
 
 
 @dataclass(frozen=True)
