@@ -24,7 +24,10 @@ def make_plan(
     spills: Callable[[Plan], bool] = lambda _: False,
     compiled: Sequence[Plan] = (),
 ) -> Plan:
-    """Without `params` it takes no kernel that `spills`, and prefers that of a plan which is `compiled` already."""
+    """Without `params` it takes no kernel that `spills`, and prefers that of a plan which is `compiled` already.
+
+    While only a few are `compiled`, the axis is not yet known to keep changing, and a length gets its own parameters.
+    """
     require_tma(gpu)
     is_early = 0 < len(compiled) < OWN_KERNELS
     planned = replace(problem, changing_axis=None) if is_early else problem

@@ -6,6 +6,7 @@ import pytest
 import torch
 from cases import Copy, Fusion, Layout, check_case
 from support import FP8, T, assert_identical, meta, plan_of, random_bits
+from torch.nn.functional import pad
 
 import tma_transpose as tt
 from tma_transpose.ir.problem import dense_strides
@@ -106,6 +107,29 @@ def test_a_fill_takes_an_input_that_lies_like_its_own_in_whole_vectors(
         tt.fuse(function, tt.TransposeParams(method="runs"), strict=True)(x, residual), function(x, residual)
     )
     assert [len(plan.kernel.loads) for plan in launches] == [buffers]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("move", "columns"),
+    [(lambda x: pad(x, (1, 15)), 4096), (lambda x: pad(x, (1, 1)), 4110), (lambda x: x[:, ::2], 8224)],
+    ids=["shifted vectors", "single elements", "stepped"],
+)
+def test_but_not_where_that_would_narrow_a_load(move, columns, dtype):
+    inputs = [meta(4001, columns, dtype=dtype), meta(4001, 4112, dtype=dtype)]
+    plan = plan_of(lambda x, residual: T(move(x) + residual), inputs, method="runs")
+    assert [load.is_filled for load in plan.kernel.loads] == [False, True]
+
+
+def test_the_same_params_suit_a_residual_that_is_copied_and_one_that_is_filled(device, launches):
+    def function(x, residual):
+        return T(x.roll(5, 0) + residual)
+
+    fused = tt.fuse(function, tt.TransposeParams(method="runs", use_tma_load=True), strict=True)
+    for columns in (67, 64):
+        x, residual = torch.randn(2, 200, columns, device=device).bfloat16()
+        assert_identical(fused(x, residual), function(x, residual))
+    assert [plan.kernel.bulk for plan in launches] == [True, False]
 
 
 def dense(dtype, shape, offset=0):

@@ -117,7 +117,7 @@ def test_a_shared_kernel_gives_the_right_values_for_every_alignment(reuses, devi
     """The first two have their own."""
     if not reuses:
         monkeypatch.setattr(changing, "REUSE_SECONDS", -1)
-    for length in (2, 9, 3, 12, 40, 261, 262, 268, 264):
+    for length in (2, 9, 3, 12, 24, 261, 262, 268, 264):
         x, guarded = (
             random_bits((length, 2048), torch.bfloat16, device),
             Guarded((2048, length), torch.bfloat16, device),

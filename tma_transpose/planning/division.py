@@ -25,22 +25,29 @@ def needs_fill(problem: Problem) -> bool:
 
 
 def _copiable(problem: Problem) -> frozenset[int]:
+    """The plain inputs, except those that join a fill, such as a residual. That saves each a buffer and a gather."""
+    inputs, plain = problem.inputs, plain_inputs(problem)
+    filled = [operand for place, operand in enumerate(inputs) if place not in plain and operand.is_tiled]
+    return frozenset(n for n in plain if not (filled and all(_may_join(problem, inputs[n], one) for one in filled)))
+
+
+def plain_inputs(problem: Problem) -> list[int]:
     """Not the reads of a stencil, which would each take a buffer, and a gather, for nearly the same elements."""
     inputs = problem.inputs
     plain = [n for n, o in enumerate(inputs) if not o.window and _has_runs(problem, o)]
     firsts = {inputs[place].position: inputs[place] for place in reversed(plain)}
     stencils = {o.position for o in map(inputs.__getitem__, plain) if _is_shifted(problem, o, firsts[o.position])}
-    plain = [place for place in plain if inputs[place].position not in stencils]
-    filled = [operand for place, operand in enumerate(inputs) if place not in plain and operand.role == "values"]
-    return frozenset(place for place in plain if not any(_lies_like(inputs[place], other) for other in filled))
+    return [place for place in plain if inputs[place].position not in stencils]
 
 
-def _lies_like(operand: Operand, filled: Operand) -> bool:
-    """In whole vectors, as a residual beside a pad may. The fill then takes both, which saves a buffer and a gather."""
-    axis = operand.inner_axis
-    if axis is None or axis != filled.inner_axis or not (operand.is_tiled and filled.is_tiled):
+def _may_join(problem: Problem, plain: Operand, filled: Operand) -> bool:
+    """Whether a thread can load the same chunk of both, with no narrower loads for either."""
+    axis, most = plain.inner_axis, VECTOR_BYTES // plain.itemsize
+    if axis is None or not plain.is_tiled or (axis, plain.itemsize) != (filled.inner_axis, filled.itemsize):
         return False
-    return operand.widest_vector(axis) * operand.itemsize == VECTOR_BYTES
+    if problem.vector_of(plain, axis, most) < most or lead_of(problem, filled) is not None:
+        return False
+    return plain.itemsize >= WORD_BYTES or abs(problem.vector_of(filled, axis, most)) == most
 
 
 def _has_runs(problem: Problem, operand: Operand) -> bool:
@@ -146,9 +153,9 @@ def gathered(problem: Problem) -> Problem:
 
 
 def _meets_shifted_runs(problem: Problem, axis: int, itemsize: int, output: Operand) -> bool:
-    """Each of those reads other rows, which must lie alike in the banks for the runs to keep apart.
+    """Whether long filled rows are transposed into unaligned ones, whose runs keep apart only in padded rows.
 
-    Whole words leave shared memory time enough for their conflicts.
+    With elements of a word or more, shared memory has time to spare for the conflicts.
     """
     stored = output.inner_axis
     if stored is None or stored == axis or itemsize >= WORD_BYTES or problem.sizes[axis] * itemsize <= LONG_ROW_BYTES:

@@ -7,7 +7,7 @@ from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.ir.integers import ceil_div, ceil_power_of_two, round_up
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.ir.symbols import gcd
-from tma_transpose.planning.division import gathered, needs_fill
+from tma_transpose.planning.division import gathered, needs_fill, plain_inputs
 from tma_transpose.planning.fill import Fill
 from tma_transpose.planning.fill_plan import plan_fill
 from tma_transpose.planning.gpu import (
@@ -104,7 +104,8 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
             replace(kernel, fill=fill, wide_indices=problem.needs_wide_indices),
             _fill_threads(fill, kernel),
         )
-    if given["use_tma_load"] and all(load.is_filled or not load.order for load in kernel.loads):
+    # One length may copy an input that the next puts into its fill, and the same parameters must suit both.
+    if given["use_tma_load"] and not any(any(problem.inputs[place].strides) for place in plain_inputs(problem)):
         raise InvalidParams("use_tma_load=True, but a linear copy can load none of its inputs. Drop it.")
     if threads > MAX_THREADS_PER_BLOCK:
         raise InvalidParams(
@@ -115,7 +116,7 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     notes = tuple(filter(None, (tma_obstacle(tiled, operand, gpu) for operand in tiled.operands)))
     kernel = replace(
         kernel,
-        bulk=given["use_tma_load"],
+        bulk=given["use_tma_load"] and any(load.order and not load.is_filled for load in kernel.loads),
         grid_order=order,
         flat_grid=is_flat,
         threads=threads,
@@ -194,9 +195,10 @@ def _store(problem: Problem, operand: Operand, tile: tuple[int, ...], granule: i
 
 
 def _spacing(store: Store, tile: tuple[int, ...], loads: tuple[Load, ...]) -> int:
-    """Runs that are shifted differently read different rows. So those within one word would queue at its bank.
+    """How many runs apart a warp's groups lie, so that each reads other words of the inputs.
 
-    Where the rows lie off the bounds of vectors, the shifts scatter the runs over the banks in any case.
+    Runs that are shifted differently read different rows, so two in one word would queue at its bank. Where the rows
+    are unaligned, the shifts scatter the runs over the banks whatever their spacing.
     """
     crossing = [load for load in loads if store.granule and store.across and load.order[:1] == store.across[:1]]
     in_step = [load for load in crossing if gcd(*(load.shared_strides[a] for a in store.order)) % VECTOR_BYTES == 0]
