@@ -131,6 +131,16 @@ def test_a_shared_kernel_gives_the_right_values_for_every_alignment(reuses, devi
         assert len(small) == len(large) == 1 and launches[-1].params.method == "runs"
 
 
+def test_a_length_of_under_two_tiles_shares_the_run_kernel_of_longer_ones(emulated, launches, monkeypatch):
+    monkeypatch.setattr(changing, "REUSE_SECONDS", -1)
+    for length in (2, 9, 40, 262):
+        x, guarded = random_bits((length, 2048), torch.bfloat16, "cpu"), Guarded((2048, length), torch.bfloat16, "cpu")
+        assert_identical(tt.transpose(x, out=guarded.tensor), T(x))
+        guarded.assert_surroundings_untouched()
+    *_, short, longer = launches
+    assert short.params.method == "runs" and short.kernel == longer.kernel
+
+
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore:Casting complex values", "ignore:ComplexHalf", "ignore:.*deprecated")
 def test_any_axis_of_a_random_functions_kernel_may_change():
