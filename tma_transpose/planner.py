@@ -38,7 +38,10 @@ def make_plan(
         except ValidationError as cause:
             raise RejectedParams(f"{cause}. The parameters were {params!r}") from None
         return plan
-    for one in chain([(widened if is_early else reusing)(problem, plan, compiled)], _roomier(planned, plan)):
+    preferred = plan
+    if not problem.recipe and all(plan.kernel != one.kernel for one in compiled):
+        preferred = widened(problem, plan) if is_early else reusing(problem, plan, compiled)
+    for one in chain([preferred], _roomier(planned, plan)):
         if not spills(_checked(one)):
             return one
     raise Unsupported("its kernel would spill registers to local memory")

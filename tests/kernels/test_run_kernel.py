@@ -132,6 +132,22 @@ def test_the_same_params_suit_a_residual_that_is_copied_and_one_that_is_filled(d
     assert [plan.kernel.bulk for plan in launches] == [True, False]
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y, amax: tt.cast_transpose(x, torch.float8_e4m3fn, amax=amax),
+        lambda x, y, amax: T(torch.where(torch.ones_like(x, dtype=torch.bool).tril(), x, y)),
+        lambda x, y, amax: T(x.tril()),
+    ],
+    ids=["amax", "where", "tril"],
+)
+def test_a_linear_copy_is_refused_where_the_fill_must_take_every_input(function):
+    inputs = [meta(2001, 1470), meta(2001, 1470), meta(dtype=torch.float32)]
+    assert all(load.is_filled for load in plan_of(function, inputs, method="runs").kernel.loads)
+    with pytest.raises(tt.InvalidParams, match="a linear copy can load none"):
+        plan_of(function, inputs, method="runs", use_tma_load=True)
+
+
 def dense(dtype, shape, offset=0):
     return Layout(dtype, shape, tuple(dense_strides(shape)), offset)
 

@@ -37,18 +37,14 @@ def shared_plan(problem: Problem, plans: list[Plan]) -> Plan:
     return cheapest(general) if general else own
 
 
-def widened(problem: Problem, own: Plan, compiled: Sequence[Plan]) -> Plan:
+def widened(problem: Problem, own: Plan) -> Plan:
     """A length's `own` plan, with a kernel that later lengths can take too, if that loses nothing."""
-    if problem.recipe or any(own.kernel == one.kernel for one in compiled):
-        return own
     general = (plan for plan in legal_plans(problem, own.gpu, [own.params]) if not _holds_the_length(plan))
     return next((plan for plan in general if price(plan) <= price(own) + NO_LOSS), own)
 
 
 def reusing(problem: Problem, plan: Plan, compiled: Sequence[Plan]) -> Plan:
     """In place of `plan`, the cheapest that has the kernel of another length, if that loses next to nothing."""
-    if problem.recipe or any(plan.kernel == one.kernel for one in compiled):
-        return plan
     serving = [
         found
         for one in compiled

@@ -26,22 +26,22 @@ def needs_fill(problem: Problem) -> bool:
 
 def _copiable(problem: Problem) -> frozenset[int]:
     """The plain inputs, except those that join a fill, such as a residual. That saves each a buffer and a gather."""
-    inputs, plain = problem.inputs, plain_inputs(problem)
+    inputs, plain = problem.inputs, _plain_inputs(problem)
     filled = [operand for place, operand in enumerate(inputs) if place not in plain and operand.is_tiled]
     return frozenset(n for n in plain if not (filled and all(_may_join(problem, inputs[n], one) for one in filled)))
 
 
-def plain_inputs(problem: Problem) -> list[int]:
+def _plain_inputs(problem: Problem) -> frozenset[int]:
     """Not the reads of a stencil, which would each take a buffer, and a gather, for nearly the same elements."""
     inputs = problem.inputs
     plain = [n for n, o in enumerate(inputs) if not o.window and _has_runs(problem, o)]
     firsts = {inputs[place].position: inputs[place] for place in reversed(plain)}
     stencils = {o.position for o in map(inputs.__getitem__, plain) if _is_shifted(problem, o, firsts[o.position])}
-    return [place for place in plain if inputs[place].position not in stencils]
+    return frozenset(place for place in plain if inputs[place].position not in stencils)
 
 
 def _may_join(problem: Problem, plain: Operand, filled: Operand) -> bool:
-    """Whether a thread can load the same chunk of both, with no narrower loads for either."""
+    """Whether a thread can load the same chunk of both. Elements smaller than a word must keep whole vectors."""
     axis, most = plain.inner_axis, VECTOR_BYTES // plain.itemsize
     if axis is None or not plain.is_tiled or (axis, plain.itemsize) != (filled.inner_axis, filled.itemsize):
         return False
@@ -76,8 +76,17 @@ def _is_shifted(problem: Problem, operand: Operand, other: Operand) -> bool:
 
 
 def division_of(problem: Problem) -> Division:
+    return _copying(problem, _copiable(problem))
+
+
+def has_input_to_copy(problem: Problem) -> bool:
+    """A residual counts even where it joins the fill, since the same parameters must suit lengths where it cannot."""
+    return any(any(problem.inputs[place].strides) for place in _copying(problem, _plain_inputs(problem)).copied)
+
+
+def _copying(problem: Problem, plain: frozenset[int]) -> Division:
     amaxes = sum(operand.role == "amax" for operand in problem.outputs)
-    return _divided(problem.program, frozenset() if amaxes else _copiable(problem), masks_of(problem), amaxes)
+    return _divided(problem.program, frozenset() if amaxes else plain, masks_of(problem), amaxes)
 
 
 def masks_of(problem: Problem) -> frozenset[int]:

@@ -7,7 +7,7 @@ from tma_transpose.errors import InvalidParams, Unsupported
 from tma_transpose.ir.integers import ceil_div, ceil_power_of_two, round_up
 from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.ir.symbols import gcd
-from tma_transpose.planning.division import gathered, needs_fill, plain_inputs
+from tma_transpose.planning.division import gathered, has_input_to_copy, needs_fill
 from tma_transpose.planning.fill import Fill
 from tma_transpose.planning.fill_plan import plan_fill
 from tma_transpose.planning.gpu import (
@@ -104,8 +104,7 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
             replace(kernel, fill=fill, wide_indices=problem.needs_wide_indices),
             _fill_threads(fill, kernel),
         )
-    # One length may copy an input that the next puts into its fill, and the same parameters must suit both.
-    if given["use_tma_load"] and not any(any(problem.inputs[place].strides) for place in plain_inputs(problem)):
+    if given["use_tma_load"] and not has_input_to_copy(problem):
         raise InvalidParams("use_tma_load=True, but a linear copy can load none of its inputs. Drop it.")
     if threads > MAX_THREADS_PER_BLOCK:
         raise InvalidParams(

@@ -28,9 +28,9 @@ class ChangingLengths:
 
     def marked(self, problem: Problem) -> tuple[Problem, list[Plan]]:
         """With a plan for each kernel that the lengths of its changing axis have taken."""
-        taken = [list(axis.plans.values()) for axis in self._axes(problem)]
-        plans = max(taken, key=lambda plans: min(len(plans), OWN_KERNELS), default=[])
-        return replace(problem, changing_axis=taken.index(plans)) if plans else problem, plans
+        taken = enumerate(list(axis.plans.values()) for axis in self._axes(problem))
+        axis, plans = max(taken, key=lambda one: min(len(one[1]), OWN_KERNELS), default=(None, []))
+        return replace(problem, changing_axis=axis) if plans else problem, plans
 
     def note(self, problem: Problem, plan: Plan) -> None:
         for axis in self._axes(problem):
