@@ -233,7 +233,7 @@ def check_case(case, device):
         launcher = launch.Launcher(plan, place, renderer)
         assert launcher.name not in names
         names.add(launcher.name)
-        launcher([x.data_ptr() for x in tensors], arguments)
+        launcher.launch([x.data_ptr() for x in tensors], arguments)
         for out, wanted in zip(outputs, expected, strict=True):
             found = out.tensor
             if isinstance(case, Fusion):  # maximum and relu leave the sign of a zero open

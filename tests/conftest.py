@@ -108,14 +108,14 @@ def launches(monkeypatch, fresh_frontends):
     plans = Launches()
 
     def spy_on(launcher):
-        real = launcher.__call__
+        real = launcher.launch
 
         def call(self, *arguments):
             plans.append(self.plan)
             plans.names.append(self.name)
             real(self, *arguments)
 
-        monkeypatch.setattr(launcher, "__call__", call)
+        monkeypatch.setattr(launcher, "launch", call)
 
     spy_on(EmulatedLauncher)
     spy_on(Launcher)

@@ -91,7 +91,7 @@ class EmulatedLauncher:
         self._library, self.name, parameters = build(plan.kernel, plan.gpu, renderer, edit)
         self.arguments = Arguments(plan, parameters)
 
-    def __call__(self, addresses, inputs=(), geometry=None):
+    def launch(self, addresses, inputs=(), geometry=None):
         arguments, config = self.arguments, self.arguments.config
         offsets, spans, _ = geometry = geometry or arguments.planned
         arguments.reshape(geometry)

@@ -11,7 +11,7 @@ from support import SETTINGS, T, plan_of
 
 def transposed(edit=None, change=lambda plan: plan, **params):
     x, out = torch.randn(72, 136), torch.zeros(136, 72)
-    EmulatedLauncher(change(plan_of(T, [x], **params)), edit=edit)([x.data_ptr(), out.data_ptr()])
+    EmulatedLauncher(change(plan_of(T, [x], **params)), edit=edit).launch([x.data_ptr(), out.data_ptr()])
     return torch.equal(out, x.T)
 
 

@@ -34,7 +34,7 @@ def kernels(emulated, monkeypatch):
             super().__init__(plan, *rest)
             self.kernel = plan.kernel
 
-        def __call__(self, *_):
+        def launch(self, *_):
             launched.append(self.kernel)
 
     monkeypatch.setattr(launch, "Launcher", Noting)

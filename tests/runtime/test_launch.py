@@ -43,7 +43,7 @@ def test_each_launch_has_its_own_shapes_grid_and_tensor_map(library, launcher):
     assert plans[0].kernel == plans[1].kernel and plans[0].grid != plans[1].grid
     geometries = None, launcher.arguments.geometry_of(plans[1])
     for address, which in zip(range(4096, 2**20, 4096), [0, 0, 1, 1, 0, 1], strict=False):
-        launcher([address, 2**30], (), geometries[which])
+        launcher.launch([address, 2**30], (), geometries[which])
         (sizes, pitches), found = (
             plans[which].tensor_maps[0].extents,
             (ctypes.c_uint64 * 10).in_dll(library, "first_map"),
@@ -60,10 +60,10 @@ def test_a_module_that_the_driver_cannot_use_is_told_from_other_errors(status, e
 
 
 def test_a_launch_that_fails_half_way_spoils_no_later_one(library, launcher):
-    launcher([4096, 2**30])
+    launcher.launch([4096, 2**30])
     with pytest.raises(CudaError, match="cuTensorMapEncodeTiled"):
-        launcher([4097, 2**30], (), launcher.arguments.geometry_of(plan_of(T, [meta(224, 480)])))
-    launcher([4096, 2**30])
+        launcher.launch([4097, 2**30], (), launcher.arguments.geometry_of(plan_of(T, [meta(224, 480)])))
+    launcher.launch([4096, 2**30])
     assert tuple((ctypes.c_uint * 3).in_dll(library, "grid")) == launcher.plan.grid
 
 
@@ -73,7 +73,7 @@ def test_a_launch_that_fails_half_way_spoils_no_later_one(library, launcher):
 def test_it_launches_in_the_callers_context_if_that_is_on_the_device(current, used, library, launcher):
     variable(library, "current").value, variable(library, "number").value = current, GREEN
     for _ in range(3):
-        launcher([4096, 2**30])
+        launcher.launch([4096, 2**30])
     found = [variable(library, name).value for name in ("launched_in", "launched_function", "current", "loads")]
     assert found == [used, used, current, 1 + (used == GREEN)]
 
@@ -81,7 +81,7 @@ def test_it_launches_in_the_callers_context_if_that_is_on_the_device(current, us
 def test_each_launch_is_on_the_stream_that_is_current_then(library, launcher, monkeypatch):
     for stream in (2**40, 7, 0):
         monkeypatch.setattr(launch, "current_stream", {0: stream}.get)
-        launcher([4096, 2**30])
+        launcher.launch([4096, 2**30])
         assert variable(library, "launched_on").value == stream
 
 
@@ -89,7 +89,7 @@ def test_a_new_context_with_an_old_handle_gets_its_own_function(library, launche
     variable(library, "current").value = GREEN
     for number in (100, 101):
         variable(library, "number").value = number
-        launcher([4096, 2**30])
+        launcher.launch([4096, 2**30])
         assert variable(library, "launched_function").value == number
 
 

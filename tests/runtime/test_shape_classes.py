@@ -290,7 +290,7 @@ def test_host_memory_is_flat_from_two_thousand_shapes_to_twenty_thousand(plannin
 
 
 def test_lengths_that_were_compiled_ahead_are_neither_planned_nor_replayed(planning_only, planned, monkeypatch):
-    monkeypatch.setattr(Unlaunched, "__call__", lambda *_: None, raising=False)
+    monkeypatch.setattr(Unlaunched, "launch", lambda *_: None, raising=False)
     lengths = list(range(1, 256))
     tt.compile_ahead(tt.transpose, [torch.empty(4096, 8, dtype=torch.bfloat16)], [*lengths, 576], dim=1)
     assert len(planned) > 16

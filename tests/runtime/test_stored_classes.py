@@ -83,7 +83,7 @@ from tma_transpose.planning.gpu import H100
 from tma_transpose.runtime import call, launch
 planned, real = [], call.make_plan
 call.make_plan = lambda *given: planned.append(1) or real(*given)
-launch.gpu_of, launch.Launcher, Unlaunched.__call__ = lambda device: H100, Unlaunched, lambda *_: None
+launch.gpu_of, launch.Launcher, Unlaunched.launch = lambda device: H100, Unlaunched, lambda *_: None
 print(json.dumps([list(first_meetings("cpu", 8)), len(planned)]))
 """
     (names, first), (_, second) = (json.loads(run_python(code, TMA_TRANSPOSE_CACHE=str(tmp_path))) for _ in range(2))

@@ -75,7 +75,7 @@ class Call:
 
     def launch(self, addresses: Sequence[int], inputs: Sequence[Any] = ()) -> None:
         for place, launcher in enumerate(self._launchers):
-            launcher(addresses, inputs, self.geometries[place])
+            launcher.launch(addresses, inputs, self.geometries[place])
 
     def load_addresses(self, inputs: Sequence[Any]) -> list[int]:
         return [0 if position == NO_TENSOR else inputs[position].data_ptr() for position in self._sources]

@@ -34,6 +34,11 @@ def library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def instant(function: str) -> Any:
+    """One that never waits. It keeps the interpreter's lock, which costs more to release than the call takes."""
+    return ctypes.PYFUNCTYPE(ctypes.c_int)((function, library()))
+
+
 def failure(function: str, status: int) -> CudaError:
     name = ctypes.c_char_p()
     library().cuGetErrorName(status, ctypes.byref(name))

@@ -38,14 +38,14 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 def launcher_of(plan: Plan, device: torch.device, renderer: Renderer = OWN_RENDERER) -> Callable[..., None]:
-    """A Launcher, or a function that calls one for each pass."""
+    """A function that launches each of the plan's passes."""
     launchers = [Launcher(one, device, renderer) for one in plan.passes]
 
     def launch_all(addresses: Sequence[int], inputs: Sequence[Any] = ()) -> None:
         for launcher in launchers:
-            launcher(addresses, inputs)
+            launcher.launch(addresses, inputs)
 
-    return launch_all if plan.earlier else launchers[0]
+    return launch_all
 
 
 class Launcher:
@@ -61,14 +61,16 @@ class Launcher:
         self._held: Geometry | None = None
         self._config, self._current = self.arguments.config, ctypes.c_void_p()
         self._config_pointer, self._current_pointer = ctypes.byref(self._config), ctypes.byref(self._current)
-        self._cuda = driver.library()
+        self._get_context = driver.instant("cuCtxGetCurrent")
+        self._replace_address = driver.instant("cuTensorMapReplaceAddress")
+        self._launch_kernel = driver.library().cuLaunchKernelEx
         self._lock = threading.Lock()  # the arguments are shared, until the driver has copied them
 
-    def __call__(self, addresses: Sequence[int], inputs: Sequence[Any] = (), geometry: Geometry | None = None) -> None:
+    def launch(self, addresses: Sequence[int], inputs: Sequence[Any] = (), geometry: Geometry | None = None) -> None:
         """`addresses` are the sources', then the outputs'. Scalars are in `inputs`. `geometry` is of another shape."""
         with self._lock:
             self._config.stream = current_stream(self._device)
-            self._cuda.cuCtxGetCurrent(self._current_pointer)
+            self._get_context(self._current_pointer)
             if self._current.value == self._context:
                 self._launch(self._function, addresses, inputs, geometry or self.arguments.planned)
             else:
@@ -80,7 +82,7 @@ class Launcher:
         if geometry is self._held:
             arguments.fill(addresses, inputs)
             for encoder in arguments.encoders:
-                if status := self._cuda.cuTensorMapReplaceAddress(encoder.place, encoder.address):
+                if status := self._replace_address(encoder.place, encoder.address):
                     raise driver.failure("cuTensorMapReplaceAddress", status)
         else:
             self._held = None  # should it stop half way
@@ -89,5 +91,5 @@ class Launcher:
             for encoder in arguments.encoders:
                 encoder()
             self._held = geometry
-        if status := self._cuda.cuLaunchKernelEx(self._config_pointer, function, arguments.table, None):
+        if status := self._launch_kernel(self._config_pointer, function, arguments.table, None):
             raise driver.failure("cuLaunchKernelEx", status)

@@ -12,9 +12,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.jit import is_tracing  # type: ignore[attr-defined]
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.overrides import has_torch_function_unary
 from torch.utils._device import DeviceContext
@@ -54,7 +53,7 @@ def base_of(x: torch.Tensor) -> torch.Tensor:
 
 def is_observed() -> bool:
     """Whether a tracer, a mode or a transform is watching, which a direct launch would bypass."""
-    if _len_torch_dispatch_stack() or is_tracing() or is_transformed():
+    if _len_torch_dispatch_stack() or _is_tracing() or is_transformed():
         return True
     # A default device is a mode too, and watches nothing.
     return has_torch_function_unary(None) and any(not isinstance(mode, DeviceContext) for mode in function_modes())
