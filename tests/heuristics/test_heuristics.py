@@ -182,6 +182,26 @@ def test_a_pad_that_leaves_an_odd_pitch_takes_the_run_kernel_with_whole_vectors(
     assert [move.vector * move.itemsize for _, move in fill.moves if move.role == "values"] == [16]
 
 
+@pytest.mark.parametrize(
+    ("function", "shape", "dtype"),
+    [
+        (lambda x: T(torch.stack([x.roll(1191, 2), x * 2], 1), (0, 1, 2, 4, 3)), (6, 16, 2048, 80), torch.float32),
+        (lambda x: T(x.flip(0, 1), (0, 3, 2, 1)), (10, 1500, 12, 80), torch.float32),
+        (lambda x: T(x.roll(1, 1), (0, 2, 1)), (16688, 112, 16), torch.float16),
+    ],
+)
+def test_windows_whose_rows_fit_a_box_badly_take_the_run_kernel(function, shape, dtype):
+    inputs = [meta(*shape, dtype=dtype)]
+    assert plan_of(function, inputs, method="tma").params.use_tma_store
+    assert plan_of(function, inputs, KNOWN_GPUS["h200"]).params.method == "runs"
+
+
+@pytest.mark.parametrize("rows", [8191, 8192])
+def test_long_filled_rows_are_padded_for_a_transpose(rows):
+    (load,) = plan_of(lambda x: T(x.roll(5, 1)), [meta(rows, 4097, dtype=torch.bfloat16)]).kernel.loads
+    assert load.is_filled and max(load.shared_strides) % 16 == 0
+
+
 def test_a_side_with_only_windows_is_never_the_one_that_tma_swizzles():
     def function(x):
         return T(x.flip(0))

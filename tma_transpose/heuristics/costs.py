@@ -39,7 +39,7 @@ FITTED: Costs = {
     "queued_load_issue": 0.00625,  # more, where there is no time to make up for the wait
     "thin_thread": 0.0596,  # too few bytes to repay its start
     # Its blocks.
-    "registers": 0.0269,  # no TMA
+    "registers": 0.0269,  # no TMA, or windows, for whose loads the block must wait all the same
     "loads_across_a_box": 0.1,  # plain ones along the swizzled side, which are short
     "tma_store": 0.0932,  # waiting for one
     "thin_tile": 0.0383,

@@ -42,8 +42,9 @@ def tile_amounts(plan: Plan, kernel: TileKernel, *, with_conflicts: bool) -> dic
     has_waves = pace.blocks_per_sm > plan.gpu.resident_blocks(kernel.threads, plan.shared_bytes, min(registers, 255))
     box_rows = sum(kernel.tile_bytes(move) / kernel.row_bytes(move) for move in staged)
     loaded = elements * sum(operand.is_tiled for operand in problem.inputs)
+    has_windows = any(operand.window and operand.is_tiled for operand in problem.inputs)
     return _rows(plan, kernel, pace) | {
-        "registers": pace.streaming * (not staged),
+        "registers": pace.streaming * (not staged or has_windows),
         "loads_across_a_box": pace.streaming * bool(staged) * any(m.is_crossing and not m.is_output for _, m in plain),
         "tma_store": pace.microsecond * bool(plan.params.use_tma_store),
         "box_row": max(pace.busy(box_rows) - FREE_BOX_ROWS, 0),

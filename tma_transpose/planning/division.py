@@ -149,7 +149,7 @@ def gathered(problem: Problem) -> Problem:
     )
     has_axis = [any(inputs[place].strides[axis] for place in filling.loads) for axis in axes]
     # Padded rows lie alike in shared memory, whatever their length.
-    is_padded = lead is not None or _meets_shifted_runs(problem, order[0], leader.itemsize, outputs[0])
+    is_padded = lead is not None or _would_crowd_banks(problem, order[0], leader.itemsize, outputs[0])
     padded = problem.changing_axis, order[0] if is_padded else None
     pitches = (round_up(size, VECTOR_BYTES) if axis in padded else size for axis, size in enumerate(problem.sizes))
     dense = dense_strides([size if has else 1 for size, has in zip(pitches, has_axis, strict=True)], order[::-1])
@@ -161,12 +161,10 @@ def gathered(problem: Problem) -> Problem:
     return replace(problem, operands=(*(inputs[place] for place in copied), *filled, *outputs), program=gathering)
 
 
-def _meets_shifted_runs(problem: Problem, axis: int, itemsize: int, output: Operand) -> bool:
-    """Whether long filled rows are transposed into unaligned ones, whose runs keep apart only in padded rows.
+def _would_crowd_banks(problem: Problem, axis: int, itemsize: int, output: Operand) -> bool:
+    """Whether long filled rows are transposed. A gather across them keeps to separate banks only if they are padded.
 
     With elements of a word or more, shared memory has time to spare for the conflicts.
     """
-    stored = output.inner_axis
-    if stored is None or stored == axis or itemsize >= WORD_BYTES or problem.sizes[axis] * itemsize <= LONG_ROW_BYTES:
-        return False
-    return output.widest_vector(stored) * output.itemsize < VECTOR_BYTES
+    is_transposed = output.inner_axis not in (None, axis)
+    return is_transposed and itemsize < WORD_BYTES and problem.sizes[axis] * itemsize > LONG_ROW_BYTES
