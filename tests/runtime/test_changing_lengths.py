@@ -70,7 +70,7 @@ def test_a_joined_or_padded_axis_takes_at_most_five(function, kernels):
     assert len(kernels) == 200 and len(set(kernels)) <= 5
 
 
-@pytest.mark.parametrize("first", [(), (3459, 1578, 3105), (4000, 3001)], ids=str)
+@pytest.mark.parametrize("first", [(), (3459, 1578, 3105), (4000, 3001), (3916, 3536, 3883), (3250, 2351)], ids=str)
 def test_a_join_along_the_inner_axis_takes_at_most_four(first, kernels):
     """The second length's own kernel serves later ones, and no tile grows to take a short axis whole."""
     fused, lengths = tt.fuse(lambda a, x: T(torch.cat([a, x], 1)), strict=True), (1, 2, 3, 4, 19, 77, 436, 2000, 4000)
@@ -139,6 +139,24 @@ def test_a_length_of_under_two_tiles_shares_the_run_kernel_of_longer_ones(emulat
         guarded.assert_surroundings_untouched()
     *_, short, longer = launches
     assert short.params.method == "runs" and short.kernel == longer.kernel
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("function", [T, lambda x: T(x.flip(0, 1)), lambda x: T(x.roll((5, 3), (0, 1)))])
+def test_a_tile_may_be_longer_than_a_changing_axis(function, axis, device):
+    params = tt.TransposeParams(method="runs", tile_size1=128, tile_size2=128, chunks_per_thread=8)
+    for length in (301, 128, 127, 33, 32):
+        x = random_bits((259, length) if axis == 0 else (length, 259), torch.bfloat16, device)
+        analysis, arguments = analyze_target(function, [x])
+        problem = replace(analysis.problem, changing_axis=axis)
+        plan = make_plan(problem, launch.gpu_of(x.device), params)
+        assert problem.sizes[axis] == length and plan.kernel.tile[axis] == 128
+        guarded = Guarded(x.T.shape, x.dtype, device)
+        launch.launcher_of(plan, x.device)(
+            [*(x.data_ptr() for _ in problem.inputs), guarded.tensor.data_ptr()], arguments
+        )
+        assert_identical(guarded.tensor, function(x))
+        guarded.assert_surroundings_untouched()
 
 
 @pytest.mark.long

@@ -57,7 +57,7 @@ def reusing(problem: Problem, plan: Plan, compiled: Sequence[Plan]) -> Plan:
 def _holds_the_length(plan: Plan) -> bool:
     axis = plan.problem.changing_axis
     assert axis is not None
-    return isinstance(plan.kernel, RunKernel) and plan.kernel.tile[axis] == plan.problem.sizes[axis]
+    return isinstance(plan.kernel, RunKernel) and not plan.problem.is_cut(axis, plan.kernel.tile[axis])
 
 
 def _at_typical_length(problem: Problem, own: Plan) -> Problem:

@@ -75,7 +75,8 @@ def _lie_end_to_end(problem: Problem, kernel: RunKernel, axes: Axes) -> bool:
 def _unit(problem: Problem, kernel: RunKernel, axes: Axes, chunk: int, lead: int | None) -> int:
     inside = prod(problem.sizes[axis] for axis in axes[:-1])
     size, extent, halo = (along[axes[-1]] * inside for along in (problem.sizes, kernel.tile, kernel.halo))
-    return gcd(chunk, *([extent] if extent < size else []), *([size, halo] if lead is None else []))
+    is_cut = problem.is_cut(axes[-1], kernel.tile[axes[-1]])
+    return gcd(chunk, *([extent] if is_cut else []), *([size, halo] if lead is None else []))
 
 
 def _usual_size(problem: Problem, axis: int) -> int:

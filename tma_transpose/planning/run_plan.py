@@ -58,8 +58,8 @@ def tile_extents(problem: Problem, output_run: int, input_run: int) -> tuple[int
             # An axis that would leave a sliver for a second tile is taken whole, which joins its rows into one run.
             # Not one that changes, for which each length would then need a kernel.
             whole = extent if axis == problem.changing_axis else 2 * extent
-            extents[axis] = problem.sizes[axis] if problem.sizes[axis] < whole else extent
-            if extents[axis] < problem.sizes[axis]:
+            extents[axis] = extent if problem.is_cut(axis, whole - 1) else problem.sizes[axis]
+            if problem.is_cut(axis, extents[axis]):
                 break
             inside *= extents[axis]
     return tuple(extents)
@@ -92,7 +92,8 @@ def plan_runs(problem: Problem, params: TransposeParams, gpu: Gpu) -> Plan:
     if prod(tiles) > MAX_GRID[0]:
         raise Unsupported(f"it takes {prod(tiles)} tiles, and a grid holds {MAX_GRID[0]}")
     leader = target if params.tile_order == "output" else source
-    order = tuple(axis for axis in repeats_first(problem, gpu, _all_axes(leader)) if tiles[axis] > 1) or (0,)
+    axes = repeats_first(problem, gpu, _all_axes(leader))
+    order = tuple(axis for axis in axes if problem.is_cut(axis, tile[axis])) or (0,)
     x, y, *outer = *(tiles[axis] for axis in order), 1
     is_flat = y > MAX_GRID[1] or prod(outer) > MAX_GRID[2]
     threads = round_up(ceil_div(kernel.most_vectors, given["chunks_per_thread"]), WARP)
@@ -150,7 +151,7 @@ def run_rank(problem: Problem, operand: Operand, tile: tuple[int, ...]) -> int:
     rank = 1
     for axis in outer:
         is_adjacent = operand.strides[axis] == operand.strides[inner] * problem.sizes[inner]
-        if tile[inner] < problem.sizes[inner] or not is_adjacent or tile[axis] == 1:
+        if problem.is_cut(inner, tile[inner]) or not is_adjacent or tile[axis] == 1:
             break
         inner, rank = axis, rank + 1
     return rank
@@ -165,7 +166,7 @@ def _run_pitch(problem: Problem, operand: Operand, tile: tuple[int, ...], rank: 
     """The most bytes that divide the distance between any two runs."""
     last, *outer = operand.axes_inside_out[rank - 1 :]
     steps = [operand.strides[axis] for axis in outer]
-    if tile[last] < problem.sizes[last]:
+    if problem.is_cut(last, tile[last]):
         steps.append(operand.strides[last] * tile[last])
     return gcd(*steps) * operand.itemsize
 
@@ -187,7 +188,7 @@ def _store(problem: Problem, operand: Operand, tile: tuple[int, ...], granule: i
     elif problem.changing_axis in order:
         shift_step = 1  # serves every length
     # Only tiles that all shift by the same amount can hand their ends to their neighbours.
-    if granule and extents[-1] < problem.sizes[order[-1]] and prod(extents) * operand.itemsize % granule == 0:
+    if granule and problem.is_cut(order[-1], extents[-1]) and prod(extents) * operand.itemsize % granule == 0:
         halo = ceil_div(granule // operand.itemsize - shift_step, prod(extents[:-1]))
     across = tuple(axis for axis in lanes if axis not in order)
     return Store(operand.name, operand.dtype, order, extents, across, granule, shift_step, halo)
@@ -270,7 +271,7 @@ def _alignment(problem: Problem, operand: Operand, load: Load, store: Store) -> 
     ):
         return 0
     steps = [store.shift_step, *(operand.strides[axis] for axis in store.across)]
-    if store.extents[-1] < problem.sizes[store.order[-1]]:
+    if problem.is_cut(store.order[-1], store.extents[-1]):
         steps.append(operand.strides[store.order[-1]] * store.extents[-1])
     alignment, length = gcd(operand.alignment, gcd(*steps) * load.itemsize), store.vector * load.itemsize
     return alignment if length >= VECTOR_BYTES or alignment == length else 0
