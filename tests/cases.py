@@ -23,7 +23,7 @@ FUSED_DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64, FP8
 # On small integers these are exact in float32, so the reference does not depend on rounding or on FMA.
 UNARY = {"neg": torch.neg, "abs": torch.abs, "relu": torch.relu}
 BINARY = {"add": torch.add, "sub": torch.sub, "maximum": torch.maximum, "minimum": torch.minimum}
-CHANGING = st.sampled_from([None] * 6 + [0, -1, -2])
+CHANGING = st.sampled_from([None] * 12 + [(axis, is_cut) for axis in (0, -1, -2) for is_cut in (False, True)])
 POWERS = {
     "tile_size1": (16, 32, 64, 96, 128, 256),
     "tile_size2": (8, 16, 32, 64, 128, 256),
@@ -99,7 +99,7 @@ class Copy:
     source: Layout
     target: Layout
     params: dict
-    changing: int | None = None  # picks an axis
+    changing: tuple[int, bool] | None = None  # picks an axis, and whether a tile may be longer than it
 
     def prepare(self, device):
         """The analysis, its arguments, guarded outputs, and their expected values."""
@@ -125,7 +125,7 @@ class Fusion:
     outputs: list  # (value, dtype, dims)
     params: dict
     is_definition: bool  # written for nvFuser, not for PyTorch
-    changing: int | None = None
+    changing: tuple[int, bool] | None = None
 
     def prepare(self, device):
         arguments = [x.filled(device, _small_integers) if isinstance(x, Layout) else x for x in self.inputs]
@@ -201,7 +201,8 @@ def fusions(draw, max_elements):
 def plan_case(case, problem, gpu=H100):
     """Parameters that are illegal must say so. The heuristic's then take their place."""
     if case.changing is not None:
-        problem = replace(problem, changing_axis=case.changing % len(problem.sizes))
+        axis, is_always_cut = case.changing
+        problem = replace(problem, changing_axis=axis % len(problem.sizes), is_always_cut=is_always_cut)
     for params in (case.params, {}):
         try:
             return make_plan(problem, gpu, TransposeParams(**params))

@@ -79,7 +79,7 @@ def plan_like(problem: Problem, model: Plan) -> Plan:
 
     Its parameters are kept, since pricing the candidates takes thousands of steps. They serve one class of size.
     """
-    problem = replace(problem, changing_axis=model.problem.changing_axis)
+    problem = replace(problem, changing_axis=model.problem.changing_axis, is_always_cut=model.problem.is_always_cut)
     plan = laid_out(problem, model.params, model.gpu)
     ours, models = (
         [(one.params, one.kernel, size_class(one.problem, one.gpu)) for one in whole.passes] for whole in (plan, model)

@@ -70,7 +70,9 @@ def test_a_joined_or_padded_axis_takes_at_most_five(function, kernels):
     assert len(kernels) == 200 and len(set(kernels)) <= 5
 
 
-@pytest.mark.parametrize("first", [(), (3459, 1578, 3105), (4000, 3001), (3916, 3536, 3883), (3250, 2351)], ids=str)
+@pytest.mark.parametrize(
+    "first", [(), (3459, 1578, 3105), (4000, 3001), (3916, 3536, 3883), (3916, 3536), (676, 1713)], ids=str
+)
 def test_a_join_along_the_inner_axis_takes_at_most_four(first, kernels):
     """The second length's own kernel serves later ones, and no tile grows to take a short axis whole."""
     fused, lengths = tt.fuse(lambda a, x: T(torch.cat([a, x], 1)), strict=True), (1, 2, 3, 4, 19, 77, 436, 2000, 4000)
@@ -96,6 +98,22 @@ def test_params_suit_a_shape_whatever_lengths_came_before(kernels):
     for length in (4, 5, 7, 9, 12, 4):
         fused(torch.empty(64, 50, 50, length, dtype=torch.uint8))
     assert len(kernels) == 6 and all(kernel.fill for kernel in kernels)
+
+
+def test_params_that_take_a_short_axis_whole_suit_its_later_lengths(kernels):
+    fused = tt.fuse(T, plan_of(T, [meta(40001, 41, dtype=torch.bfloat16)]).params, strict=True)
+    for length in (41, 39, 37):
+        fused(rows(40001, length))
+    assert [kernel.tile[0] for kernel in kernels] == [41, 39, 37]
+
+
+def test_a_short_length_takes_the_kernel_of_long_ones_with_the_right_values(device, launches, monkeypatch):
+    monkeypatch.setattr(changing, "REUSE_SECONDS", 1)  # whatever the card's rates
+    fused = tt.fuse(lambda a, x: T(torch.cat([a, x], 1)), strict=True)
+    for length in (916, 532, 882, 10, 14):
+        a, x = (random_bits((4096, columns), torch.bfloat16, device) for columns in (13, length))
+        assert_identical(fused(a, x), T(torch.cat([a, x], 1)))
+    assert len(launches) == 5 and launches[-1].kernel.tile[0] > 13 + 14
 
 
 def test_shapes_that_differ_in_several_axes_keep_their_own(kernels):
@@ -145,10 +163,10 @@ def test_a_length_of_under_two_tiles_shares_the_run_kernel_of_longer_ones(emulat
 @pytest.mark.parametrize("function", [T, lambda x: T(x.flip(0, 1)), lambda x: T(x.roll((5, 3), (0, 1)))])
 def test_a_tile_may_be_longer_than_a_changing_axis(function, axis, device):
     params = tt.TransposeParams(method="runs", tile_size1=128, tile_size2=128, chunks_per_thread=8)
-    for length in (301, 128, 127, 33, 32):
+    for length in (301, 128, 127, 33, 7, 6):
         x = random_bits((259, length) if axis == 0 else (length, 259), torch.bfloat16, device)
         analysis, arguments = analyze_target(function, [x])
-        problem = replace(analysis.problem, changing_axis=axis)
+        problem = replace(analysis.problem, changing_axis=axis, is_always_cut=True)
         plan = make_plan(problem, launch.gpu_of(x.device), params)
         assert problem.sizes[axis] == length and plan.kernel.tile[axis] == 128
         guarded = Guarded(x.T.shape, x.dtype, device)

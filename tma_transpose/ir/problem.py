@@ -15,7 +15,6 @@ from tma_transpose.ir.windows import MAX_ALIGNMENT, Member, Window
 MAX_OPERANDS = 128  # with a tensor map each, their parameters stay inside the 32,764 bytes that a kernel may take
 MAX_OPERATIONS = 4096
 MAX_STEPS = 16 * MAX_OPERATIONS  # an operation is a few steps, and each different move of its result repeats them
-MIN_CUT_LENGTH = 32  # a shorter axis would leave most of a tile empty
 NO_TENSOR = -1  # the position of a mask
 # The program loads and stores "values". An "amax" is one float32, raised to the largest of a result that is not stored.
 # A "mask" has no memory: it loads whether its window's bounds hold. A run kernel's threads compute what is "filled"
@@ -149,10 +148,11 @@ class Problem:
     scalars: tuple[Scalar, ...] = ()
     recipe: Recipe | None = None  # for the program's last result. The last scalar is then the floor of an amax.
     changing_axis: int | None = None  # its size differs from call to call, so one kernel should serve many
+    is_always_cut: bool = False  # a run kernel's tile keeps its length along that axis, even if the axis is shorter
 
     def is_cut(self, axis: int, extent: int) -> bool:
-        """By tiles of that extent. A changing axis is so even within one tile, whose kernel then serves all lengths."""
-        return (axis == self.changing_axis and self.sizes[axis] >= MIN_CUT_LENGTH) or extent < self.sizes[axis]
+        """Whether tiles of that extent are laid out as pieces of the axis, and not as all of it."""
+        return (self.is_always_cut and axis == self.changing_axis) or extent < self.sizes[axis]
 
     def sizes_of(self, operand: Operand) -> tuple[int, ...]:
         return operand.sizes or self.sizes

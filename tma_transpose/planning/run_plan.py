@@ -57,8 +57,8 @@ def tile_extents(problem: Problem, output_run: int, input_run: int) -> tuple[int
             extent = max(ceil_power_of_two(rows) if inside > 1 else rows, extents[axis])
             # An axis that would leave a sliver for a second tile is taken whole, which joins its rows into one run.
             # Not one that changes, for which each length would then need a kernel.
-            whole = extent if axis == problem.changing_axis else 2 * extent
-            extents[axis] = extent if problem.is_cut(axis, whole - 1) else problem.sizes[axis]
+            longest_whole = extent - 1 if axis == problem.changing_axis else 2 * extent - 1
+            extents[axis] = extent if problem.is_cut(axis, longest_whole) else problem.sizes[axis]
             if problem.is_cut(axis, extents[axis]):
                 break
             inside *= extents[axis]
