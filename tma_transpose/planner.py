@@ -41,7 +41,7 @@ def make_plan(
     preferred = plan
     if not problem.recipe and all(plan.kernel != one.kernel for one in compiled):
         preferred = widened(problem, plan) if is_early else reusing(problem, plan, compiled)
-    for one in chain([preferred], _roomier(planned, plan)):
+    for one in chain([preferred, plan], _roomier(planned, plan)):
         if not spills(_checked(one)):
             return one
     raise Unsupported("its kernel would spill registers to local memory")

@@ -71,7 +71,7 @@ def test_a_joined_or_padded_axis_takes_at_most_five(function, kernels):
 
 
 @pytest.mark.parametrize(
-    "first", [(), (3459, 1578, 3105), (4000, 3001), (3916, 3536, 3883), (3916, 3536), (676, 1713)], ids=str
+    "first", [(), (3459, 1578, 3105), (4000, 3001), (3916, 3536, 3883), (3250, 2351), (676, 1713)], ids=str
 )
 def test_a_join_along_the_inner_axis_takes_at_most_four(first, kernels):
     """The second length's own kernel serves later ones, and no tile grows to take a short axis whole."""
@@ -114,6 +114,15 @@ def test_a_short_length_takes_the_kernel_of_long_ones_with_the_right_values(devi
         a, x = (random_bits((4096, columns), torch.bfloat16, device) for columns in (13, length))
         assert_identical(fused(a, x), T(torch.cat([a, x], 1)))
     assert len(launches) == 5 and launches[-1].kernel.tile[0] > 13 + 14
+
+
+def test_a_second_length_keeps_its_own_kernel_where_a_wider_one_would_spill():
+    first = plan_of(T, [meta(64, 64)])
+    own = plan_of(lambda a, x: T(torch.cat([a, x], 1)), [meta(4096, 77), meta(4096, 2332)])
+    problem = replace(own.problem, changing_axis=0)
+    wider = make_plan(problem, H100, compiled=[first])
+    assert wider.kernel != own.kernel
+    assert make_plan(problem, H100, None, lambda plan: plan.kernel == wider.kernel, [first]) == own
 
 
 def test_shapes_that_differ_in_several_axes_keep_their_own(kernels):

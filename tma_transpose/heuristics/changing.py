@@ -1,6 +1,6 @@
 """For an axis whose length keeps changing: a few kernels serve all its lengths, so that few calls wait for NVRTC."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tma_transpose.heuristics.candidates import by_price, cheapest, legal_plans, plans_of, price
@@ -26,10 +26,13 @@ def shared_plan(problem: Problem, plans: list[Plan]) -> Plan:
 
     Otherwise the best of its own `plans` that are not compiled for this length alone.
     """
-    own = cheapest(plans)
-    for typical in _typical_plans(problem, own):
-        if shared := _with_kernel_of(typical, problem, own, SHARING_SECONDS):
-            return shared
+    own, tried = cheapest(plans), set()
+    for _, typical in by_price(plans_of(_at_typical_length(problem, own), own.gpu)):
+        if typical.params.method not in tried:
+            tried.add(typical.params.method)
+            for plan in legal_plans(problem, own.gpu, [typical.params]):
+                if plan.kernel == typical.kernel and (price(plan) - price(own)) * Pace(own).seconds <= SHARING_SECONDS:
+                    return plan
     general = [plan for plan in plans if not _holds_the_length(plan)]
     return cheapest(general) if general else own
 
@@ -41,41 +44,22 @@ def widened(problem: Problem, own: Plan) -> Plan:
 
 
 def reusing(problem: Problem, plan: Plan, compiled: Sequence[Plan]) -> Plan:
-    """In place of `plan`, the cheapest that has the kernel of another length, if that loses next to nothing.
-
-    If none is compiled, a run kernel gives way to the typical one, which longer lengths will take too.
-    """
-    found = _reused(problem, plan, compiled)
-    if not found and compiled and isinstance(plan.kernel, RunKernel):
-        found = _reused(problem, plan, (one for one in _typical_plans(problem, plan) if one.params.method == "runs"))
-    return found or plan
-
-
-def _reused(problem: Problem, plan: Plan, models: Iterable[Plan]) -> Plan | None:
-    serving: list[Plan] = []
-    for model in models:
-        ways = [replace(problem, changing_axis=model.problem.changing_axis)]
-        if isinstance(model.kernel, RunKernel):  # which may serve a length that is shorter than its tile
-            ways.append(replace(problem, is_always_cut=True))
-        serving += filter(None, (_with_kernel_of(model, way, plan, REUSE_SECONDS) for way in ways))
-    return cheapest(serving) if serving else None
+    """In place of `plan`, the cheapest that has the kernel of another length, if that loses next to nothing."""
+    serving = [
+        found
+        for one in compiled
+        for alike in _ways_to_take(problem, one)
+        for found in legal_plans(alike, plan.gpu, [one.params])
+        if found.kernel == one.kernel and (price(found) - price(plan)) * Pace(plan).seconds <= REUSE_SECONDS
+    ]
+    return cheapest(serving) if serving else plan
 
 
-def _with_kernel_of(model: Plan, problem: Problem, own: Plan, seconds: float) -> Plan | None:
-    """If the model's parameters give this length the very same kernel, which loses at most so much to its `own`."""
-    for plan in legal_plans(problem, own.gpu, [model.params]):
-        if plan.kernel == model.kernel and (price(plan) - price(own)) * Pace(own).seconds <= seconds:
-            return plan
-    return None
-
-
-def _typical_plans(problem: Problem, own: Plan) -> Iterator[Plan]:
-    """Each method's best at a typical length, the cheapest first."""
-    tried = set()
-    for _, typical in by_price(plans_of(_at_typical_length(problem, own), own.gpu)):
-        if typical.params.method not in tried:
-            tried.add(typical.params.method)
-            yield typical
+def _ways_to_take(problem: Problem, other: Plan) -> Iterator[Problem]:
+    """As the other length was planned. A run kernel may also serve a length that is shorter than its tile."""
+    yield replace(problem, changing_axis=other.problem.changing_axis)
+    if isinstance(other.kernel, RunKernel):
+        yield replace(problem, is_always_cut=True)
 
 
 def _holds_the_length(plan: Plan) -> bool:

@@ -151,7 +151,7 @@ class Problem:
     is_always_cut: bool = False  # a run kernel's tile keeps its length along that axis, even if the axis is shorter
 
     def is_cut(self, axis: int, extent: int) -> bool:
-        """Whether tiles of that extent are laid out as pieces of the axis, and not as all of it."""
+        """Whether tiles of that extent are laid out as pieces of the axis, which suit any length, and not as all."""
         return (self.is_always_cut and axis == self.changing_axis) or extent < self.sizes[axis]
 
     def sizes_of(self, operand: Operand) -> tuple[int, ...]:
