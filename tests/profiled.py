@@ -56,6 +56,10 @@ def flipped_to_nchw(x):
     return T(x.flip(1), (0, 3, 1, 2))
 
 
+def flipped_heads(x):
+    return T(x.flip(2), (0, 2, 1, 3))
+
+
 def images_to_nchw(x):
     return T(pad(x.flip(0), (0, 0, 0, 0, 2, 2)), (0, 3, 1, 2))
 
@@ -112,6 +116,8 @@ def bank_calls(device):
     for dtype in (torch.uint8, torch.bfloat16):
         images = torch.zeros(2, 32, 64, 64, 3, device=device, dtype=dtype)
         yield batches_to_nchw, [one.clone() for one in images], {"method": "runs"}
+        heads = torch.zeros(256, 3, 32, 32, device=device, dtype=dtype)
+        yield flipped_heads, [heads], {"method": "runs", "tile_size1": 256, "tile_size2": 256}
         # Shifted runs. With the halo, the rows fill whole tiles.
         x = torch.zeros(8192 + 1 - 32 // dtype.itemsize, 128, device=device, dtype=dtype)
         yield T, [x], {"method": "runs", "tile_size1": 128, "tile_size2": 64}
@@ -168,6 +174,9 @@ def family_calls(device):
     yield partial(T, dims=(2, 1, 0)), tensors((2, 135, 64)), {"method": "runs", "tile_size1": 64, "tile_size2": 64}
     yield T, tensors((301, 40)), {"method": "runs", "tile_size1": 80, "lanes_along_free_side": 4}
     yield flipped_to_nchw, tensors((9, 12, 7, 16)), {"method": "runs", "tile_size1": 2048, "tile_size2": 2048}
+    # Short rows that stay innermost are gathered as vectors, also where they start off a vector's bound.
+    yield flipped_heads, tensors((5, 3, 33, 32), dtype=torch.uint8), {"method": "runs"}
+    yield partial(T, dims=(1, 0, 2)), [tensors((9, 70, 19))[0][..., 3:]], {"method": "runs", "tile_size1": 256}
     # Channels and pixels as one axis, with a halo.
     yield images_to_nchw, tensors((3, 7, 24, 3)), {"method": "runs", "tile_size1": 64, "elements_per_chunk": 8}
     yield delayed, [*tensors((200, 144)), torch.zeros((), device=device)], {}

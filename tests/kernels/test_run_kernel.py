@@ -148,6 +148,23 @@ def test_a_linear_copy_is_refused_where_the_fill_must_take_every_input(function)
         plan_of(function, inputs, method="runs", use_tma_load=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16])
+@pytest.mark.parametrize("move", [lambda x: x + 1, lambda x: x.flip(1)], ids=["copied", "filled"])
+@pytest.mark.parametrize(("start", "length"), [(0, 32), (3, 32), (0, 20)])
+def test_short_rows_that_stay_innermost_are_gathered_as_vectors(start, length, move, dtype, device, launches):
+    """Unless a vector would cross the end of a row."""
+
+    def function(x):
+        return T(move(x), (0, 2, 1, 3))
+
+    x = random_bits((5, 7, 37, start + length), dtype, device)[..., start:]
+    params = tt.TransposeParams(method="runs", tile_size1=256, tile_size2=256)
+    assert_identical(tt.fuse(function, params, strict=True)(x), function(x))
+    (plan,) = launches
+    (store,) = plan.kernel.stores
+    assert len(store.order) > 1 and bool(store.alignments[0]) == (length == 32)
+
+
 def dense(dtype, shape, offset=0):
     return Layout(dtype, shape, tuple(dense_strides(shape)), offset)
 

@@ -263,14 +263,12 @@ def _load(
 
 def _alignment(problem: Problem, operand: Operand, load: Load, store: Store) -> int:
     """Of the load's elements for one vector of the store, where they lie side by side and are worth one access."""
-    dense = [load.itemsize * prod(store.extents[:place]) for place in range(len(store.order))]
-    if (
-        [load.shared_strides[axis] for axis in store.order] != dense
-        or load.skew_axis in store.order
-        or store.vector == 1
-    ):
+    piece, outer = 1, list(store.order)  # the elements of a run that lie side by side, and the axes beyond those
+    while outer and outer[0] != load.skew_axis and load.shared_strides[outer[0]] == piece * load.itemsize:
+        piece *= store.extents[store.order.index(outer.pop(0))]
+    if store.vector == 1 or (outer and gcd(piece, store.shift_step) < store.vector):
         return 0
-    steps = [store.shift_step, *(operand.strides[axis] for axis in store.across)]
+    steps = [store.shift_step, *(operand.strides[axis] for axis in (*outer, *store.across))]
     if problem.is_cut(store.order[-1], store.extents[-1]):
         steps.append(operand.strides[store.order[-1]] * store.extents[-1])
     alignment, length = gcd(operand.alignment, gcd(*steps) * load.itemsize), store.vector * load.itemsize
