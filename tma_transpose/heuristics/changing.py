@@ -65,7 +65,7 @@ def _ways_to_take(problem: Problem, other: Plan) -> Iterator[Problem]:
 def _holds_the_length(plan: Plan) -> bool:
     axis = plan.problem.changing_axis
     assert axis is not None
-    return isinstance(plan.kernel, RunKernel) and plan.kernel.tile[axis] == plan.problem.sizes[axis]
+    return isinstance(plan.kernel, RunKernel) and not plan.problem.is_cut(axis, plan.kernel.tile[axis])
 
 
 def _at_typical_length(problem: Problem, own: Plan) -> Problem:

@@ -263,9 +263,11 @@ def _load(
 
 def _alignment(problem: Problem, operand: Operand, load: Load, store: Store) -> int:
     """Of the load's elements for one vector of the store, where they lie side by side and are worth one access."""
-    piece, outer = 1, list(store.order)  # the elements of a run that lie side by side, and the axes beyond those
-    while outer and outer[0] != load.skew_axis and load.shared_strides[outer[0]] == piece * load.itemsize:
-        piece *= store.extents[store.order.index(outer.pop(0))]
+    piece, outer = 1, store.order  # the elements of a run that lie side by side, and the axes beyond those
+    for axis, extent in zip(store.order, store.extents, strict=True):
+        if axis == load.skew_axis or load.shared_strides[axis] != piece * load.itemsize:
+            break
+        piece, outer = piece * extent, outer[1:]
     if store.vector == 1 or (outer and gcd(piece, store.shift_step) < store.vector):
         return 0
     steps = [store.shift_step, *(operand.strides[axis] for axis in (*outer, *store.across))]
