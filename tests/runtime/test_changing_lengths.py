@@ -114,6 +114,7 @@ def test_a_short_length_takes_the_kernel_of_long_ones_with_the_right_values(devi
         a, x = (random_bits((4096, columns), torch.bfloat16, device) for columns in (13, length))
         assert_identical(fused(a, x), T(torch.cat([a, x], 1)))
     assert len(launches) == 5 and launches[-1].kernel.tile[0] > 13 + 14
+    assert launches[-1].params.method == "runs" and launches[-1].kernel in [plan.kernel for plan in launches[:3]]
 
 
 def test_a_second_length_keeps_its_own_kernel_where_a_wider_one_would_spill():
