@@ -1,6 +1,7 @@
 """Programs for Nsight Compute and compute-sanitizer to watch: python tests/profiled.py banks|families ours|flag"""
 
 import sys
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -182,6 +183,11 @@ def family_calls(device):
     yield delayed, [*tensors((200, 144)), torch.zeros((), device=device)], {}
 
 
+def alone_on_an_sm(plan):
+    """The same kernel. The counters also count a block's clashes with its neighbours' transfers, which vary by run."""
+    return replace(plan, params=replace(plan.params, resident_blocks=1))
+
+
 PROGRAMS = {"banks": bank_calls, "families": family_calls}
 
 if __name__ == "__main__":
@@ -190,6 +196,8 @@ if __name__ == "__main__":
     for (body, inputs, params), (analysis, arguments) in zip(calls, analyses, strict=True):
         renderer = flag_renderer() if sys.argv[2] == "flag" else renderer_of(body)
         call = Call(analysis, inputs[0].device, TransposeParams(**params), renderer)
+        if sys.argv[1] == "banks":
+            call = Call(analysis, call.device, renderer=renderer, plan=alone_on_an_sm(call.plan))
         for _ in range(BANK_REPEATS if sys.argv[1] == "banks" else 1):
             call(arguments)
     torch.cuda.synchronize()
