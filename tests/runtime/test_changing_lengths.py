@@ -110,7 +110,7 @@ def test_params_that_take_a_short_axis_whole_suit_its_later_lengths(kernels):
 def test_a_short_length_takes_the_kernel_of_long_ones_with_the_right_values(device, launches, monkeypatch):
     monkeypatch.setattr(changing, "REUSE_SECONDS", 1)  # whatever the card's rates
     fused = tt.fuse(lambda a, x: T(torch.cat([a, x], 1)), strict=True)
-    for length in (916, 532, 882, 10, 14):
+    for length in (916, 2532, 882, 10, 14):  # on every card, the first two use up OWN_KERNELS
         a, x = (random_bits((4096, columns), torch.bfloat16, device) for columns in (13, length))
         assert_identical(fused(a, x), T(torch.cat([a, x], 1)))
     assert len(launches) == 5 and launches[-1].kernel.tile[0] > 13 + 14
