@@ -30,10 +30,11 @@ MIN_MATRIX_BYTES = 1024  # read and written. A tile kernel's block takes one mat
 
 
 def methods_for(problem: Problem, gpu: Gpu) -> list[Method]:
-    """Where TMA can address every tensor, it is the tile kernel's way. With long rows it has no rival."""
+    """Where TMA can address every matrix, it is the tile kernel's way. With long rows it has no rival."""
     tiled = along_output(problem)
     has_tma = is_transpose(problem) and bool(workable_modes(problem, gpu))
-    is_all_tma = has_tma and not any(tma_obstacle(tiled, o, gpu) for o in tiled.operands if o.is_tiled)
+    matrices = [o for o in tiled.operands if all(o.strides[-2:]) and o.role != "mask"]  # repeated ones too
+    is_all_tma = has_tma and not any(tma_obstacle(tiled, matrix, gpu) for matrix in matrices)
     is_worth_runs = problem.moved_bytes >= RUNS_MIN_BYTES or _has_tiny_matrices(problem, gpu)
     has_no_rival = (is_all_tma and _has_long_rows(problem)) or (stays_in_registers(problem) and not needs_fill(problem))
     applies: dict[Method, bool] = {
