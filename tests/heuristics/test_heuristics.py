@@ -7,10 +7,12 @@ from support import FP8, ONE_OF_EACH_SIZE, SETTINGS, T, meta, plan_of, run_pytho
 from torch.nn.functional import pad
 
 import tma_transpose as tt
+from tma_transpose.heuristics.candidates import price
+from tma_transpose.heuristics.pace import Pace
 from tma_transpose.ir.analysis import Analysis
 from tma_transpose.ir.expressions import Expressions, TensorInfo
 from tma_transpose.ir.problem import Operand, Problem, Program, Step
-from tma_transpose.perf.workloads import read_workloads
+from tma_transpose.perf.workloads import parse_workload, read_workloads
 from tma_transpose.planning.gpu import H100, KNOWN_GPUS, Gpu
 from tma_transpose.planning.plan import arena_bytes
 
@@ -194,6 +196,28 @@ def test_windows_whose_rows_fit_a_box_badly_take_the_run_kernel(function, shape,
     inputs = [meta(*shape, dtype=dtype)]
     assert plan_of(function, inputs, method="tma").params.use_tma_store
     assert plan_of(function, inputs, KNOWN_GPUS["h200"]).params.method == "runs"
+
+
+@pytest.mark.parametrize("gpu", ["h100", "h200"])
+@pytest.mark.parametrize(
+    "job",
+    [
+        ("150 224 298 3", "0 3 2 1", "bfloat16", "repeat:1:2"),
+        ("199 224 224 3", "0 1 3 2", "bfloat16", "interleave:3:3+affine"),
+        ("4 256 224 298", "0 3 2 1", "uint8", "join:2:149:33:29+repeat:1:2"),
+        ("300 224 298 3", "0 3 2 1", "uint8", "join:3:2:3:1+join:1:165:94"),
+    ],
+)
+def test_one_kernel_is_priced_below_rearranging_and_then_transposing(job, gpu):
+    def seconds(function, inputs):
+        plan = plan_of(function, inputs, KNOWN_GPUS[gpu])
+        return (1 + price(plan)) * Pace(plan).seconds
+
+    workload = parse_workload(*job)
+    inputs, dims = workload.inputs("meta"), workload.dims
+    rearrange = workload.operation.ours(tuple(sorted(dims)))
+    two = seconds(rearrange, inputs) + seconds(lambda x: T(x, dims), rearrange(*inputs))
+    assert seconds(workload.operation.ours(dims), inputs) < two
 
 
 @pytest.mark.parametrize("rows", [8191, 8192])

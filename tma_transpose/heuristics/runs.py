@@ -17,6 +17,7 @@ from tma_transpose.planning.run_plan import lay_out, leaders, runs_obstacle, til
 
 RUN_BYTES = [2**power for power in range(6, 15)]
 MAX_TILE_BYTES = 32 * 1024  # with more, too few blocks fit on an SM to overlap their loads and stores
+MAX_FILLED_TILE_BYTES = 48 * 1024  # instructions set a fill's pace, and a larger tile spends fewer on its edges
 MAX_THREADS_AT_TWO_VECTORS = 320  # up to tiles of 10 KB, two vectors a thread gain as much as 13 points over four
 BULK_MIN_BYTES = 512  # one bulk copy of fewer bytes takes longer than a 16-byte copy from each of many threads
 # A tiny tensor is loaded with no cap on blocks, and with evict_first. Past this share of L2 that costs 3 to 7 points.
@@ -44,8 +45,9 @@ def run_candidates(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[
     sides = zip((params.tile_size1, params.tile_size2), leaders(rest)[::-1], strict=True)
     wanted = product(*([given] if given else [run // side.itemsize for run in RUN_BYTES] for given, side in sides))
     runs_of = {tile_extents(rest, *runs): runs for runs in wanted}
-    fitting = [tile for tile in runs_of if _staged_bytes(rest, tile) <= MAX_TILE_BYTES] or [min(runs_of, key=prod)]
     fills = needs_fill(problem)
+    most_bytes = MAX_FILLED_TILE_BYTES if fills else MAX_TILE_BYTES
+    fitting = [tile for tile in runs_of if _staged_bytes(rest, tile) <= most_bytes] or [min(runs_of, key=prod)]
     if fills:
         least = min(max(map(prod, fitting)), MAX_TILE_BYTES // 2) // MOST_FILLED_TILES_APART
         fitting = [tile for tile in fitting if prod(tile) >= least or _may_grow(problem, params, tile, ELEMENT_CHUNK)]
@@ -62,7 +64,7 @@ def run_candidates(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[
         one = replace(one, elements_per_chunk=chunk, chunks_per_thread=rows)
         shaped += [one.filled(sub_tile_width=1)] * (prod(tile) >= least)
         if chunk <= ELEMENT_CHUNK < rows and _may_grow(problem, params, tile, rows):
-            is_fitting = _staged_bytes(rest, with_free_rows(problem, tile, rows)) <= MAX_TILE_BYTES
+            is_fitting = _staged_bytes(rest, with_free_rows(problem, tile, rows)) <= most_bytes
             shaped += [replace(one, sub_tile_width=rows)] * is_fitting
     return shaped
 
