@@ -19,7 +19,7 @@ from tma_transpose.planning.layout import laid_out
 from tma_transpose.planning.params import Method, TransposeParams
 from tma_transpose.planning.plan import Plan
 from tma_transpose.planning.run_kernel import RunKernel
-from tma_transpose.planning.sides import along_output, arranged, is_transpose, tma_obstacle
+from tma_transpose.planning.sides import along_output, arranged, is_transpose, matrices_of, tma_obstacle
 from tma_transpose.planning.tile_kernel import TileKernel
 from tma_transpose.validators.plans import check_limits
 
@@ -33,8 +33,7 @@ def methods_for(problem: Problem, gpu: Gpu) -> list[Method]:
     """Where TMA can address every matrix, it is the tile kernel's way. With long rows it has no rival."""
     tiled = along_output(problem)
     has_tma = is_transpose(problem) and bool(workable_modes(problem, gpu))
-    matrices = [o for o in tiled.operands if all(o.strides[-2:]) and o.role != "mask"]  # repeated ones too
-    is_all_tma = has_tma and not any(tma_obstacle(tiled, matrix, gpu) for matrix in matrices)
+    is_all_tma = has_tma and not any(tma_obstacle(tiled, matrix, gpu) for matrix in matrices_of(tiled))
     is_worth_runs = problem.moved_bytes >= RUNS_MIN_BYTES or _has_tiny_matrices(problem, gpu)
     has_no_rival = (is_all_tma and _has_long_rows(problem)) or (stays_in_registers(problem) and not needs_fill(problem))
     applies: dict[Method, bool] = {

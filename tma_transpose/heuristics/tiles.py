@@ -13,7 +13,7 @@ from tma_transpose.ir.problem import Operand, Problem
 from tma_transpose.ir.symbols import gcd
 from tma_transpose.planning.gpu import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP, Gpu
 from tma_transpose.planning.params import TransposeParams
-from tma_transpose.planning.sides import is_crossing, is_transpose, map_axes, moves_by_tma
+from tma_transpose.planning.sides import is_crossing, is_transpose, map_axes, matrices_of, moves_by_tma
 from tma_transpose.planning.tensor_map import MAX_BOX, MAX_MAP_RANK
 
 ROW_BYTES = (512, 256, 128, 64)  # on either side of a tile. Of equal prices, the first has the longer free rows.
@@ -79,7 +79,7 @@ def stays_in_registers(problem: Problem) -> bool:
 
 def tile_candidates(problem: Problem, gpu: Gpu, params: TransposeParams) -> list[TransposeParams]:
     """`problem` is arranged: its last two axes are the swizzled side and the free side."""
-    whole = [operand for operand in problem.operands if all(operand.strides[-2:]) and operand.role != "mask"]
+    whole = matrices_of(problem)
     free = [operand for operand in whole if not is_crossing(operand)] or whole
     staged = [operand for operand in whole if moves_by_tma(problem, operand, params, gpu)]
     crossing = [operand for operand in whole if is_crossing(operand)] or free

@@ -68,6 +68,11 @@ def repeats_first(problem: Problem, gpu: Gpu, axes: Sequence[int]) -> list[int]:
     return sorted(axes, key=lambda axis: not (is_large and steps[axis] == 0))
 
 
+def matrices_of(problem: Problem) -> list[Operand]:
+    """The tensors of an arranged problem that span both axes of a tile, even if they repeat along others."""
+    return [operand for operand in problem.operands if all(operand.strides[-2:]) and operand.role != "mask"]
+
+
 def is_crossing(operand: Operand) -> bool:
     """Whether an operand of an arranged problem lies along the swizzled axis."""
     swizzled, free = operand.strides[-2:]
