@@ -65,6 +65,7 @@ def test_changing_experts(tmp_path):
     assert printed.count("the same bits") == 5 and printed.count("ms against") == 5 * torch.cuda.is_available()
 
 
+@pytest.mark.long
 def test_fused_layouts(tmp_path):
     printed = run_example("fused_layouts.py", tmp_path)
     assert printed.count("the same values") == 3 and printed.count("ms fused") == 3 * torch.cuda.is_available()
@@ -97,6 +98,7 @@ def test_every_link_in_the_manual_leads_somewhere():
     assert len(links) > 40 and broken == []
 
 
+@pytest.mark.long
 def test_sweep_tiles(tmp_path):
     assert "8192 8192" in run_example("sweep_tiles.py", tmp_path)
     assert (tmp_path / "tiles_heat.png").read_bytes().startswith(b"\x89PNG")
@@ -110,6 +112,7 @@ def test_the_manuals_snippets(page, tmp_path):
     assert run_python("\n".join([*SNIPPETS[page], "print('the end')"]), tmp_path).endswith("the end")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("page", ["README.md", "transposes.md", "fp8.md", "fuse.md", "quantize.md"])
 def test_the_snippets_of_the_pytorch_calls_also_hold_on_a_cpu(page, tmp_path):
     """There PyTorch gives the values, so this checks the calls and not the kernels."""

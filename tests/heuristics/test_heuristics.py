@@ -81,6 +81,7 @@ def test_more_inputs_share_the_budget():
     assert eight < one and 8 * eight * 4 <= 32 * 1024
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("n_inputs", "n_outputs"), [(64, 1), (65, 1), (100, 1), (127, 1), (1, 100), (60, 60)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_many_operands_get_tiles_that_fit(n_inputs, n_outputs, dtype):

@@ -177,7 +177,14 @@ def wrong_elements(name, found, expected, taken):
     return differing(found, expected, 16, signed_zeros=False) & is_normal & ~both_overflow
 
 
-@pytest.mark.parametrize("dtype", ALL_DTYPES, ids=dtype_name)
+ONE_OF_EACH_KIND = (torch.bool, torch.int32, torch.bfloat16, torch.complex64)
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(dtype, marks=[] if dtype in ONE_OF_EACH_KIND else pytest.mark.long) for dtype in ALL_DTYPES],
+    ids=dtype_name,
+)
 def test_each_operation_gives_eagers_values(dtype, device, launches):
     inputs = operands(dtype)
     divisors = inputs[1].long() if not is_inexact(dtype) else torch.ones(inputs[1].shape)

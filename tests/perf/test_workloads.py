@@ -123,6 +123,7 @@ def test_the_spread_is_of_each_workloads_own_ratio():
 SMALL = {"pixel_shuffle": (2, 8, 9, 16), "patchify": (2, 3, 32, 48), "qkv_split": (2, 9, 3, 4, 16), "swiglu": (40, 96)}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("job", [w for w in read_workloads() if w.group in ("jobs", "corners")], ids=lambda w: w.name)
 def test_a_job_is_one_kernel_and_right(job, device, launches):
     function = job.operation.function(job.dims)

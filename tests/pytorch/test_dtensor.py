@@ -28,6 +28,7 @@ def one_rank(rank, meeting):
     leave(rank, meeting)
 
 
+@pytest.mark.long
 def test_two_processes_permute_their_shards_with_no_communication(tmp_path):
     assert spawn(one_rank, tmp_path) == 2
 

@@ -112,6 +112,7 @@ def test_the_benchmark_keeps_its_peers_and_operations():
     assert set(operations.split()) <= OPERATIONS.keys()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("script", "flag"), [("parameter_sweep.py", "--consumer"), ("benchmark.py", "--overheads")])
 def test_the_scripts_run(script, flag, tmp_path):
     assert flag.encode() in subprocess.check_output([sys.executable, ROOT / "perf" / script, "--help"], cwd=tmp_path)

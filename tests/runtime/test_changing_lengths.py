@@ -58,6 +58,7 @@ def test_every_length_up_to_four_thousand_takes_at_most_eight(name, seed, kernel
     assert len(kernels) == len(lengths) and len(set(kernels)) <= 8
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "function",
     [lambda x: T(torch.cat([x[:77] * 2, x])), lambda x: T(pad(x, (0, 0, 1, 1)))],
@@ -70,6 +71,7 @@ def test_a_joined_or_padded_axis_takes_at_most_five(function, kernels):
     assert len(kernels) == 200 and len(set(kernels)) <= 5
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "first", [(), (3459, 1578, 3105), (4000, 3001), (3916, 3536, 3883), (3250, 2351), (676, 1713)], ids=str
 )

@@ -106,6 +106,7 @@ def admits(known, analyze, tensors, *settings):
     return True
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("gpu", ["h100", "gb200"])
 @pytest.mark.parametrize("seed", range(3))
 def test_every_shape_that_a_class_admits_has_its_kernels_and_passes_the_validators(
@@ -156,6 +157,7 @@ def test_so_does_every_shape_of_a_random_function(part, planning_only, monkeypat
     assert admitted[False] > 40 and admitted[True] > 10, admitted
 
 
+@pytest.mark.long
 def test_a_classs_parameters_are_about_as_cheap_as_each_shapes_own(planning_only):
     generator, excess = random.Random(0), []
     for _ in range(40):
